@@ -1,0 +1,103 @@
+"""Which part of a model a rank holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from glulam.errors import ArgumentError
+
+__all__ = ["Mapping"]
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """One rank's place in a job. Tensor-parallel groups are consecutive ranks.
+
+    With `world_size=4, tp_size=2, pp_size=2` the TP groups are [0, 1] and [2, 3], and the
+    pipelines [0, 2] and [1, 3]. A world larger than `tp_size * pp_size` holds replicas.
+    """
+
+    world_size: int = 1
+    rank: int = 0
+    gpus_per_node: int = 8
+    tp_size: int = 1
+    pp_size: int = 1
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, least = getattr(self, field.name), int(field.name != "rank")
+            if type(value) is not int or value < least:
+                raise ArgumentError(
+                    f"Mapping's {field.name} must be an integer of at least {least}, not {value!r}"
+                )
+        if self.world_size % (self.tp_size * self.pp_size):
+            raise ArgumentError(
+                f"world_size={self.world_size} must be a multiple of "
+                f"tp_size={self.tp_size} times pp_size={self.pp_size}"
+            )
+        if self.rank >= self.world_size:
+            raise ArgumentError(f"rank={self.rank} must be below world_size={self.world_size}")
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
+
+    @property
+    def pp_rank(self) -> int:
+        return self.rank // self.tp_size % self.pp_size
+
+    @property
+    def tp_groups(self) -> list[list[int]]:
+        starts = range(0, self.world_size, self.tp_size)
+        return [list(range(start, start + self.tp_size)) for start in starts]
+
+    @property
+    def pp_groups(self) -> list[list[int]]:
+        replica = self.tp_size * self.pp_size
+        return [
+            list(range(start + offset, start + replica, self.tp_size))
+            for start in range(0, self.world_size, replica)
+            for offset in range(self.tp_size)
+        ]
+
+    @property
+    def tp_group(self) -> list[int]:
+        first = self.rank - self.tp_rank
+        return list(range(first, first + self.tp_size))
+
+    @property
+    def pp_group(self) -> list[int]:
+        return next(group for group in self.pp_groups if self.rank in group)
+
+    @property
+    def node_rank(self) -> int:
+        return self.rank // self.gpus_per_node
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.gpus_per_node
+
+    def has_tp(self) -> bool:
+        return self.tp_size > 1
+
+    def has_pp(self) -> bool:
+        return self.pp_size > 1
+
+    def is_first_pp_rank(self) -> bool:
+        return self.pp_rank == 0
+
+    def is_last_pp_rank(self) -> bool:
+        return self.pp_rank == self.pp_size - 1
+
+    def prev_pp_rank(self) -> int:
+        return self.pp_group[self.pp_rank - 1]
+
+    def next_pp_rank(self) -> int:
+        return self.pp_group[(self.pp_rank + 1) % self.pp_size]
+
+    def pp_layers(self, num_layers: int) -> Sequence[int]:
+        """The layers of this rank's pipeline stage. Earlier stages take the remainder."""
+        share, extra = divmod(num_layers, self.pp_size)
+        first = self.pp_rank * share + min(self.pp_rank, extra)
+        return list(range(first, first + share + (self.pp_rank < extra)))

@@ -1,0 +1,67 @@
+"""How a gate and a linear part share the last axis of one tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from glulam.errors import ArgumentError, unknown
+
+LAYOUTS = ("gate_first", "gate_second")
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Two halves, or alternating blocks of `interleave` columns, in the given order."""
+
+    gate_first: bool
+    interleave: int | None = None
+
+    def __post_init__(self) -> None:
+        size = self.interleave
+        if size is not None and (type(size) is not int or size < 1):
+            raise ArgumentError(f"glu_interleave_size must be a positive integer, not {size!r}")
+
+    @staticmethod
+    def of(layout: str | None, interleave: int | None, default: Packing) -> Packing:
+        """The packing that the public keywords ask for. Blocks start with the gate unless told."""
+        if layout is None:
+            return default if interleave is None else Packing(True, interleave)
+        if layout not in LAYOUTS:
+            raise unknown("layout", layout, LAYOUTS)
+        return Packing(layout == "gate_first", interleave)
+
+    def channels(self, width: int) -> int:
+        """The width of each part of a packed axis."""
+        if width % 2:
+            raise ArgumentError(f"a packed gate and linear part need an even width, not {width}")
+        if self.interleave and width % (2 * self.interleave):
+            raise ArgumentError(
+                f"glu_interleave_size={self.interleave} needs a packed width that is a multiple "
+                f"of {2 * self.interleave}, not {width}"
+            )
+        return width // 2
+
+    def part(self, x: torch.Tensor, gate: bool) -> torch.Tensor:
+        """The gate or the linear part: [..., 2F] -> [..., F]."""
+        channels = self.channels(x.shape[-1])
+        index = int(gate != self.gate_first)
+        if self.interleave is None:
+            return x.narrow(-1, index * channels, channels)
+        blocks = x.unflatten(-1, (channels // self.interleave, 2, self.interleave))
+        return blocks.select(-2, index).flatten(-2)
+
+    def pack(self, gate: torch.Tensor, linear: torch.Tensor, dim: int = -1) -> torch.Tensor:
+        """The inverse of `part`, along any axis."""
+        dim %= gate.dim()
+        parts = (gate, linear) if self.gate_first else (linear, gate)
+        if self.interleave is None:
+            return torch.cat(parts, dim)
+        shape = (gate.shape[dim] // self.interleave, self.interleave)
+        blocks = [part.unflatten(dim, shape) for part in parts]
+        return torch.stack(blocks, dim + 1).flatten(dim, dim + 2)
+
+
+GATE_FIRST = Packing(gate_first=True)
+GATE_SECOND = Packing(gate_first=False)
