@@ -1,0 +1,1 @@
+"""Tensor parallelism: splitting layers, and collectives over MPI and NCCL."""
