@@ -1,0 +1,77 @@
+"""Quantizing, dequantizing, and the linear map on either kind of operand."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from glulam.dtypes import FP8, DTypeLike, as_dtype, as_float_dtype, as_tensor, dtype_name
+from glulam.errors import ArgumentError
+from glulam.functional.tensor import Tensor, Value, apply, axis_of, cast, transpose
+from glulam.quantization.formats import Format, Quantized
+
+
+def quantize_to(x: Value, format: Format, scale: Value | None = None) -> Quantized[Any]:
+    """`x` in `format`, with the given scale or else with scales from its own maxima."""
+    if scale is None:
+        scale = apply("scale", x, format=format)
+    return Quantized(apply("quantize", x, scale, format=format), scale, format)
+
+
+def linear(
+    x: Value | Quantized[Any],
+    weight: Value | Quantized[Any],
+    bias: Value | None,
+    dtype: torch.dtype,
+) -> Any:
+    """x [..., in] times weight [out, in] transposed, plus bias, as `dtype` [..., out]."""
+    x, x_scale, x_format = _parts(x)
+    weight, weight_scale, weight_format = _parts(weight)
+    operands = x, weight, bias, x_scale, weight_scale
+    return apply("linear", *operands, x_format=x_format, weight_format=weight_format, dtype=dtype)
+
+
+def _parts(x: Value | Quantized[Any]) -> tuple[Value, Value | None, Format | None]:
+    return (x.codes, x.scale, x.format) if isinstance(x, Quantized) else (x, None, None)
+
+
+def quantize(input: Value, scale_factor: Any, dtype: DTypeLike, axis: int = -1) -> Any:
+    """The "fp8" or "int8" codes of `input / scale_factor`, rounded to nearest even and saturated.
+
+    `scale_factor` is one number, or one for each entry of `axis`.
+    """
+    return _along_axis("quantize", input, scale_factor, as_dtype(dtype), axis)
+
+
+def dequantize(
+    input: Value, scale_factor: Any, axis: int = -1, output_type: DTypeLike = "float16"
+) -> Any:
+    """`input * scale_factor` for FP8 or INT8 codes, as `output_type`."""
+    dtype = as_float_dtype(output_type)
+    return _along_axis("dequantize", input, scale_factor, input.dtype, axis, dtype=dtype)
+
+
+def _along_axis(op: str, x: Value, scale: Any, codes: torch.dtype, axis: int, **attrs: Any) -> Any:
+    if codes not in (FP8, torch.int8):
+        raise ArgumentError(f"{op} works with fp8 or int8 codes, not {dtype_name(codes)}")
+    if not isinstance(scale, Tensor | torch.Tensor):
+        scale = as_tensor(scale)
+    if isinstance(scale, torch.Tensor) and isinstance(x, torch.Tensor):
+        scale = scale.to(x.device)
+    scale = apply("view", cast(scale, torch.float32), shape=(-1,))
+    if scale.shape == (1,):
+        return apply(op, x, scale, format=Format(codes), **attrs)
+    axis = axis_of(x, axis)
+    if scale.shape != (x.shape[axis],):
+        raise ArgumentError(
+            f"{op} of {list(x.shape)} along axis {axis} needs 1 or {x.shape[axis]} scales, "
+            f"not {scale.shape[0]}"
+        )
+    if axis == len(x.shape) - 1:
+        return apply(op, x, scale, format=Format(codes, columns=1), **attrs)
+    if len(x.shape) == 2:
+        column = apply("view", scale, shape=(-1, 1))
+        return apply(op, x, column, format=Format(codes, rows=1), **attrs)
+    moved = apply(op, transpose(x, axis, -1), scale, format=Format(codes, columns=1), **attrs)
+    return transpose(moved, axis, -1)

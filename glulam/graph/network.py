@@ -1,0 +1,114 @@
+"""The network under construction, and `net_guard`, which makes it the current one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from glulam.errors import ArgumentError
+from glulam.graph.node import Graph, Node
+from glulam.graph.ports import Port
+
+
+class Network:
+    """Collects the inputs and outputs of one engine. `Builder.create_network` makes one."""
+
+    def __init__(self, translate: Callable[[Network], Any]) -> None:
+        self._translate = translate
+        self._translator: Any = None
+        self._inputs: dict[str, Node] = {}
+        self._outputs: dict[str, Node] = {}
+        self._ports: list[Port] = []
+        self._named_parameters: dict[str, torch.Tensor] = {}
+        self._paths: dict[torch.nn.Module, str] = {}
+        self._path = ""
+
+    @property
+    def trt_network(self) -> Any:
+        """The TensorRT network, with every input and marked output so far."""
+        return self._tensorrt().network
+
+    @property
+    def named_parameters(self) -> list[tuple[str, torch.Tensor]]:
+        return list(self._named_parameters.items())
+
+    def set_named_parameters(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Name the weights, so that `Builder.refit_engine` can replace them."""
+        self._named_parameters = dict(named_parameters)
+
+    def __str__(self) -> str:
+        return str(self._graph())
+
+    def _graph(self) -> Graph:
+        return Graph(dict(self._inputs), dict(self._outputs))
+
+    def _tensorrt(self) -> Any:
+        """The translator behind `trt_network` and `trt_tensor`, made on first use."""
+        if self._translator is None:
+            self._translator = self._translate(self)
+        self._translator.catch_up()
+        return self._translator
+
+    def _add_input(self, port: Port, axis_names: Iterable[str]) -> Node:
+        attrs = {"name": port.name, "axis_names": tuple(axis_names)}
+        node = Node("input", (), attrs, port.dtype, port.shape)
+        self._add(self._inputs, port.name, node)
+        self._ports.append(port)
+        return node
+
+    def _add_output(self, name: str, node: Node) -> None:
+        self._add(self._outputs, name, node)
+
+    def _add(self, table: dict[str, Node], name: str, node: Node) -> None:
+        if not isinstance(name, str) or not name or name in self._inputs or name in self._outputs:
+            raise ArgumentError(f"each input and output needs a name of its own, not {name!r}")
+        table[name] = node
+        if self._translator is not None:
+            self._translator.catch_up()
+
+    @contextmanager
+    def _inside(self, module: torch.nn.Module) -> Iterator[None]:
+        """Give the nodes made in this block the path of `module`."""
+        if module not in self._paths:
+            root = ".".join(filter(None, (self._path, type(module).__name__)))
+            self._paths = {m: path for path, m in module.named_modules(prefix=root)} | self._paths
+        outer, self._path = self._path, self._paths[module]
+        try:
+            yield
+        finally:
+            self._path = outer
+
+
+class _Current(threading.local):  # a ContextVar would break torch.compile(fullgraph=True)
+    network: Network | None = None
+
+
+current = _Current()
+
+
+@contextmanager
+def net_guard(network: Network) -> Iterator[Network]:
+    """Record into `network` on this thread, inside the `with` block."""
+    if not isinstance(network, Network):
+        raise ArgumentError(f"net_guard takes the result of create_network(), not {network!r}")
+    outer, current.network = current.network, network
+    try:
+        yield network
+    finally:
+        current.network = outer
+
+
+def default_net() -> Network:
+    """The network of the enclosing `net_guard`."""
+    if current.network is None:
+        raise ArgumentError("there is no current network; do this inside `with net_guard(net):`")
+    return current.network
+
+
+def default_trtnet() -> Any:
+    """The TensorRT network of the enclosing `net_guard`."""
+    return default_net().trt_network
