@@ -1,0 +1,102 @@
+"""`Module`: a torch module that can also be recorded into a network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+
+from glulam.errors import GlulamError
+from glulam.functional.tensor import Tensor
+from glulam.graph.network import current
+from glulam.parameter import Parameter
+
+__all__ = ["Module", "ModuleList"]
+
+
+class Module(torch.nn.Module):
+    """The base of all layers. Called on a `Tensor` it records; on a torch tensor it computes.
+
+    Its parameters keep their class, and codes and scales their dtype, through `to`, `half`,
+    `to_empty`, `load_state_dict` and pickling.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._network_outputs: dict[str, Tensor] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        network = current.network
+        try:
+            if network is None:
+                return super().__call__(*args, **kwargs)
+            with network._inside(self):
+                return super().__call__(*args, **kwargs)
+        except GlulamError as error:
+            self._name_layer_in(error)
+            raise
+
+    def _name_layer_in(self, error: GlulamError) -> None:
+        """Called by each layer that the error passes, so that the outermost gives the path."""
+        if error.raised_in is None:
+            error.raised_in = self
+        for path, module in self.named_modules(prefix=type(self).__name__):
+            if module is error.raised_in:
+                error.layer = path
+
+    def register_network_output(self, name: str, value: Tensor) -> None:
+        """Remember an inner value, so that it can be marked as an output for debugging."""
+        self._network_outputs[name] = value
+
+    def named_network_outputs(self) -> Iterator[tuple[str, Tensor]]:
+        """What this module and those inside it have registered, by dotted name."""
+        for path, module in self.named_modules():
+            for name, value in getattr(module, "_network_outputs", {}).items():
+                yield f"{path}.{name}" if path else name, value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_network_outputs": {}}
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        old = self._parameters.get(name)
+        if isinstance(old, Parameter) and param is not None:
+            _succeed(old, param)
+        super().register_parameter(name, param)
+
+    def _apply(self, fn: Callable[..., torch.Tensor], recurse: bool = True) -> Self:
+        def convert(x: torch.Tensor) -> torch.Tensor:
+            return x._converted(fn) if isinstance(x, Parameter) else fn(x)
+
+        before = dict(self._parameters)
+        super()._apply(convert, recurse)
+        for name, old in before.items():
+            if isinstance(old, Parameter) and (new := self._parameters[name]) is not None:
+                _succeed(old, new)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for name, parameter in self._parameters.items():
+            data = state_dict.get(prefix + name)
+            if isinstance(parameter, Parameter) and getattr(data, "shape", 0) == parameter.shape:
+                try:
+                    state_dict[prefix + name] = parameter._prepare_for(data)
+                except GlulamError as error:
+                    error.layer = prefix + name
+                    raise
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _succeed(old: Parameter, new: torch.nn.Parameter) -> None:
+    """Make `new` the kind of parameter that `old` is: a stock one would ignore `.value = ...`."""
+    if not isinstance(new, type(old)):
+        new.__class__ = type(old)
+        new.__dict__.update(old.__dict__, verified=False)
+
+
+class ModuleList(Module, torch.nn.ModuleList):
+    """A list of modules."""
+
+    def __init__(self, modules: Any = None) -> None:
+        super().__init__()
+        self.extend(modules or [])

@@ -1,0 +1,200 @@
+"""Weights and scales: torch parameters with TensorRT-LLM's `.value`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+from glulam.dtypes import FLOATS, DTypeLike, as_dtype, as_tensor, dtype_name
+from glulam.errors import ArgumentError
+from glulam.functional.tensor import Tensor, _lift
+from glulam.graph.network import current
+from glulam.quantization.formats import NAN_BYTE
+
+__all__ = ["Parameter"]
+
+
+class Parameter(torch.nn.Parameter):
+    """A weight, given as data or as a shape. One that is never set is random (Xavier)."""
+
+    def __new__(
+        cls, value: Any = None, shape: Sequence[int] | None = None, dtype: DTypeLike = None
+    ) -> Self:
+        if value is not None:
+            data = as_tensor(value)
+            data = data.to(data.dtype if dtype is None else as_dtype(dtype), copy=True)
+        elif shape is None:
+            raise ArgumentError("a Parameter needs a value or a shape")
+        else:
+            data = cls._initial(tuple(shape), as_dtype(dtype))
+        return cls._around(data, data.dtype in FLOATS)
+
+    @classmethod
+    def _around(cls, data: torch.Tensor, requires_grad: bool, **state: Any) -> Self:
+        parameter: Self = torch.Tensor._make_subclass(cls, data, requires_grad)
+        parameter.__dict__.update(state)
+        return parameter
+
+    @staticmethod
+    def _initial(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        bound = math.sqrt(6 / max(1, sum(shape))) if len(shape) == 2 else 0.1
+        if dtype in FLOATS:
+            return torch.empty(shape, dtype=dtype).uniform_(-bound, bound)
+        return torch.empty(shape).uniform_(-1, 1).mul_(127).to(dtype)
+
+    @property
+    def value(self) -> Tensor | torch.Tensor:
+        """Inside `net_guard`, this weight as a tensor of the network; outside, the weight itself.
+
+        It takes numpy or torch data of the same shape, and keeps a copy.
+        """
+        return self if current.network is None else _lift(self, current.network)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        data = as_tensor(value)
+        if data.dim() == 0 and self.shape == (1,):
+            data = data.reshape(1)
+        device = data.device if self.is_meta else self.device
+        kept = torch.empty(self.shape, dtype=self._dtype_for(data), device=device)
+        self._adopt(kept.copy_(data))
+
+    @property
+    def raw_value(self) -> torch.Tensor:
+        """The data, inside `net_guard` too."""
+        return self.detach()
+
+    def _dtype_for(self, data: torch.Tensor) -> torch.dtype:
+        """The dtype in which `data` is kept, if it can be this parameter's value at all."""
+        if data.shape != self.shape:
+            raise ArgumentError(
+                f"a parameter of shape {list(self.shape)} cannot take data of shape "
+                f"{list(data.shape)}; weights are [out, in], and hold this rank's part only"
+            )
+        if data.dtype != self.dtype and not (data.dtype in FLOATS and self.dtype in FLOATS):
+            raise ArgumentError(
+                f"a parameter of dtype {dtype_name(self.dtype)} cannot take "
+                f"{dtype_name(data.dtype)} data; codes need a layer with their quant_mode"
+            )
+        return self.dtype
+
+    def _adopt(self, data: torch.Tensor) -> None:
+        """Take `data` as the value, without a copy where its dtype is right."""
+        data = data.to(self._dtype_for(data))
+        if self.is_meta or data.is_meta:
+            torch.utils.swap_tensors(self, self._around(data, self.requires_grad, **self.__dict__))
+        else:
+            self.data = data
+
+    def _prepare_for(self, data: torch.Tensor) -> torch.Tensor:
+        """`data` as `load_state_dict` may copy or assign it, which it does with no checks."""
+        self._dtype_for(data)
+        return data
+
+    def _read(self) -> torch.Tensor:
+        """The value that goes into an engine."""
+        return self
+
+    def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """The data after `Module.to`, `half` or the like, which never casts codes."""
+        return convert(self.data) if self.dtype in FLOATS else _moved(self.data, convert)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copy = self._around(self.data.clone(), self.requires_grad, **self.__dict__)
+        memo[id(self)] = copy
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self.data, self.requires_grad, self.__dict__)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter containing:\n{self.data!r}"
+
+
+def _unpickle(
+    cls: type[Parameter], data: torch.Tensor, requires_grad: bool, state: dict[str, Any]
+) -> Parameter:
+    return cls._around(data, requires_grad, **state)
+
+
+def _moved(data: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    probe = convert(data.new_empty(0))
+    return convert(data) if probe.dtype == data.dtype else data.to(probe.device)
+
+
+class QuantizedWeight(Parameter):
+    """Holds codes, or float values that wait to be quantized with the layer's scale.
+
+    The setter never quantizes, since weight and scale may be set in either order.
+    """
+
+    codes_dtype: torch.dtype
+
+    @classmethod
+    def random(cls, shape: tuple[int, ...], dtype: torch.dtype, codes: torch.dtype) -> Self:
+        return cls._around(cls._initial(shape, dtype), False, codes_dtype=codes)
+
+    def _dtype_for(self, data: torch.Tensor) -> torch.dtype:
+        if data.dtype not in (*FLOATS, self.codes_dtype):
+            raise ArgumentError(
+                f"this weight takes floats or {dtype_name(self.codes_dtype)} codes, "
+                f"not {dtype_name(data.dtype)} data"
+            )
+        return super()._dtype_for(data) if data.shape != self.shape else data.dtype
+
+    def _prepare_for(self, data: torch.Tensor) -> torch.Tensor:
+        self._adopt(torch.empty_like(self.data, dtype=self._dtype_for(data)))
+        return data
+
+
+class Scale(Parameter):
+    """A quantization scale. Until it is set it holds NaN, and using it is an error."""
+
+    label: str
+    verified: bool
+
+    @classmethod
+    def unset(cls, label: str, shape: tuple[int, ...], dtype: torch.dtype) -> Self:
+        data = _fill_unset(torch.empty(shape, dtype=dtype))
+        return cls._around(data, False, label=label, verified=False)
+
+    def _dtype_for(self, data: torch.Tensor) -> torch.dtype:
+        self.verified = False
+        return super()._dtype_for(data)
+
+    def _prepare_for(self, data: torch.Tensor) -> torch.Tensor:
+        return data.to(self._dtype_for(data))
+
+    def _read(self) -> torch.Tensor:
+        data = self.data
+        unset = data == NAN_BYTE if data.dtype == torch.uint8 else data.isnan()
+        if data.numel() and unset.all():
+            raise ArgumentError(
+                f"{self.label} was never set; assign its .value, "
+                "or make the layer with glulam.quantize_model"
+            )
+        wrong = unset if data.dtype == torch.uint8 else ~(data.isfinite() & (data > 0))
+        if wrong.any():
+            raise ArgumentError(
+                f"{self.label} must be finite and positive, but holds {data[wrong][0].item()}"
+            )
+        self.verified = True
+        return self
+
+    def checked(self) -> torch.Tensor:
+        """The scale for an eager call. It is looked at once, since that waits for the GPU."""
+        return self if torch.compiler.is_compiling() or self.verified else self._read()
+
+    def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        moved = _moved(self.data, convert)
+        if not moved.is_meta and (self.is_meta or not torch.equal(moved.cpu(), self.data.cpu())):
+            self.verified = False
+            _fill_unset(moved)  # `to_empty` leaves bytes that could pass for a scale
+        return moved
+
+
+def _fill_unset(data: torch.Tensor) -> torch.Tensor:
+    return data.fill_(NAN_BYTE if data.dtype == torch.uint8 else math.nan)

@@ -1,0 +1,1 @@
+"""Steps on a finished model: quantizing it and sharding it."""

@@ -1,0 +1,73 @@
+"""Moving a linear's tensors between the whole layer and one rank's part of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from glulam.distributed import collectives
+from glulam.layers.sharded import WEIGHT_SCALE, ShardedLinear
+
+
+def _division(linear: ShardedLinear, name: str) -> tuple[int, int] | None:
+    """The divided axis of a parameter and the channels that one entry covers; None if whole."""
+    axis, format = linear._axis, linear._format
+    if name == "weight" or (name == "bias" and axis == 0):
+        return axis, 1
+    if name == WEIGHT_SCALE and format and (block := (format.rows, format.columns)[axis]):
+        return axis, block
+    return None
+
+
+def _rows_per_scale(linear: ShardedLinear) -> int:
+    """Above 1 where the scheme's blocks are spread over their rows, to be divided row by row."""
+    if linear.scheme is None or linear.scheme.weight == linear._format:
+        return 1
+    return linear.scheme.weight.rows or 1
+
+
+def take(linear: ShardedLinear, whole: Mapping[str, Any], rank: int) -> None:
+    """Set `linear`'s parameters to copies of `rank`'s part of the whole layer's tensors.
+
+    `whole` maps parameter names to anything that gives a tensor when it is sliced, so a tensor
+    may still be in its file. Padding gets zero weights and scales of 1.
+    """
+    for name, parameter in linear._parameters.items():
+        if parameter is None:
+            continue
+        source = whole[name]
+        if name == WEIGHT_SCALE and (rows := _rows_per_scale(linear)) > 1:
+            source = source[:].repeat_interleave(rows, 0)[: linear._split.size]
+        if division := _division(linear, name):
+            one = 127 if parameter.dtype == torch.uint8 else 1
+            axis, block = division
+            part = linear._split.take(source, axis, rank, block, one if name == WEIGHT_SCALE else 0)
+        else:
+            part = source[:].detach().clone()
+        getattr(linear, name)._adopt(part)
+
+
+def join(
+    linear: ShardedLinear, parts: Sequence[Mapping[str, torch.Tensor]]
+) -> dict[str, torch.Tensor]:
+    """The inverse of `take`: the whole layer's tensors, from those of each rank in order."""
+    whole = {}
+    for name, first in parts[0].items():
+        whole[name] = first
+        if linear.tp_size > 1 and (division := _division(linear, name)):
+            whole[name] = linear._split.join([part[name] for part in parts], *division)
+    if (rows := _rows_per_scale(linear)) > 1:
+        whole[WEIGHT_SCALE] = whole[WEIGHT_SCALE][::rows]
+    return whole
+
+
+def gather(linear: ShardedLinear) -> dict[str, torch.Tensor]:
+    """The whole layer's tensors. For a sharded layer, every rank of its group must call this."""
+    mine = {name: p.detach() for name, p in linear.named_parameters(recurse=False)}
+    if linear.tp_size == 1:
+        return mine
+    group = tuple(linear.tp_group or ())
+    stacked = {name: collectives.all_gather(tensor, group) for name, tensor in mine.items()}
+    return join(linear, [{n: s[rank] for n, s in stacked.items()} for rank in range(len(group))])
