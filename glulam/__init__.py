@@ -1,0 +1,48 @@
+"""TensorRT-LLM-style model layers, on TensorRT, on Triton and in plain PyTorch."""
+
+from glulam import errors, functional, layers, logger, mapping, quantization, runtime
+from glulam._version import __version__
+from glulam.backends.tensorrt.api import str_dtype_to_trt
+from glulam.builder import Builder, BuilderConfig
+from glulam.building import build
+from glulam.distributed.mpi import mpi_rank, mpi_world_size
+from glulam.functional import Tensor, constant, register_activation
+from glulam.graph.network import Network, default_net, default_trtnet, net_guard
+from glulam.mapping import Mapping
+from glulam.module import Module
+from glulam.parameter import Parameter
+from glulam.quantization import functional as _quantization_functional  # noqa: F401
+from glulam.quantization import layers as _quantization_layers  # noqa: F401
+from glulam.runtime import Engine
+from glulam.transforms.quantize import quantize_model
+from glulam.transforms.shard import shard
+
+__all__ = [
+    "Builder",
+    "BuilderConfig",
+    "Engine",
+    "Mapping",
+    "Module",
+    "Network",
+    "Parameter",
+    "Tensor",
+    "__version__",
+    "build",
+    "constant",
+    "default_net",
+    "default_trtnet",
+    "errors",
+    "functional",
+    "layers",
+    "logger",
+    "mapping",
+    "mpi_rank",
+    "mpi_world_size",
+    "net_guard",
+    "quantization",
+    "quantize_model",
+    "register_activation",
+    "runtime",
+    "shard",
+    "str_dtype_to_trt",
+]

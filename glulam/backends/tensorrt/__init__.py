@@ -1,0 +1,1 @@
+"""The TensorRT backend: strongly typed networks with Q/DQ layers and collectives."""

@@ -1,0 +1,146 @@
+"""TensorRT itself, and every difference between `tensorrt` and `tensorrt_rtx`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import logging
+import os
+from typing import Any
+
+import torch
+
+from glulam import logger
+from glulam.dtypes import TENSORRT_NAMES, DTypeLike, as_dtype, dtype_name
+from glulam.errors import ArgumentError, DependencyError, EngineError, installed, require
+
+_PACKAGES = ("tensorrt", "tensorrt_rtx")
+_errors: collections.deque[str] = collections.deque(maxlen=4)
+
+
+def installed_name() -> str | None:
+    """The package in use: the data-centre TensorRT where both are installed."""
+    return next(filter(installed, _PACKAGES), None)
+
+
+def is_rtx() -> bool:
+    return installed_name() == "tensorrt_rtx"
+
+
+@functools.cache
+def library() -> Any:
+    name = installed_name()
+    if name is None:
+        raise DependencyError(
+            "the TensorRT backend needs tensorrt or tensorrt_rtx; run `pip install tensorrt` or "
+            '`pip install tensorrt-rtx`, or choose backend="triton"'
+        )
+    return require(name, "the TensorRT backend")
+
+
+def version() -> str:
+    """Such as "tensorrt_rtx 1.6.1.120". An engine loads only in the version that built it."""
+    return f"{library().__name__} {library().__version__}"
+
+
+def str_dtype_to_trt(dtype: DTypeLike) -> Any:
+    """The TensorRT dtype of this name."""
+    torch_dtype = as_dtype(dtype)
+    if torch_dtype not in TENSORRT_NAMES:
+        raise ArgumentError(f"TensorRT has no {dtype_name(torch_dtype)}; use float32")
+    return getattr(library().DataType, TENSORRT_NAMES[torch_dtype])
+
+
+@functools.cache
+def trt_logger() -> Any:
+    """Passes TensorRT's messages to our log, and keeps its errors for `failure`."""
+    trt = library()
+    levels = {trt.ILogger.WARNING: logging.WARNING, trt.ILogger.INFO: logging.DEBUG}
+
+    class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            if severity in (trt.ILogger.INTERNAL_ERROR, trt.ILogger.ERROR):
+                _errors.append(message)
+            level = logging.INFO if "default stream" in message else levels.get(severity)
+            logging.getLogger("glulam").log(level or logging.DEBUG, "TensorRT: %s", message)
+
+    return Logger()
+
+
+def failure(what: str, remedy: str = "") -> EngineError:
+    """The error for a call that returned None or False, with the reasons that TensorRT logged."""
+    reasons = " ".join(dict.fromkeys(_errors)) or "it gave no reason"
+    _errors.clear()
+    return EngineError(f"{version()} could not {what}: {reasons}{remedy and '; '}{remedy}")
+
+
+def create_builder() -> Any:
+    if not is_rtx() and installed_name() and not torch.cuda.is_available():
+        raise EngineError(f"{version()} needs a GPU to build; tensorrt-rtx builds without one")
+    return library().Builder(trt_logger())
+
+
+def create_network(builder: Any) -> Any:
+    """A strongly typed network. From TensorRT 11 there is no other kind."""
+    flag = getattr(library().NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    return builder.create_network(0 if flag is None else 1 << int(flag))
+
+
+def create_config(builder: Any, *, float32: bool, collectives: bool) -> Any:
+    """A build configuration in which float32 means float32."""
+    trt, config = library(), builder.create_builder_config()
+    if hasattr(trt.BuilderFlag, "TF32"):
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if float32 and is_rtx() and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+        _warn_of_tf32()
+    preview = getattr(getattr(trt, "PreviewFeature", None), "MULTIDEVICE_RUNTIME_10_16", None)
+    if collectives and preview is not None and not is_rtx():
+        config.set_preview_feature(preview, True)
+    return config
+
+
+@functools.cache
+def _warn_of_tf32() -> None:
+    logger.warning(
+        "TensorRT-RTX multiplies float32 in TF32, with an error near 3e-4, "
+        "unless NVIDIA_TF32_OVERRIDE=0 is in the environment"
+    )
+
+
+def need_layer(network: Any, method: str, purpose: str) -> None:
+    """Refuse a TensorRT that is too old for a layer."""
+    if not hasattr(network, method):
+        raise EngineError(f'{version()} has no {purpose}; upgrade it, or use backend="triton"')
+
+
+class Contexts:
+    """Makes an engine's execution contexts, whose scratch memory the caller supplies.
+
+    TensorRT-RTX compiles kernels for each new context, unless they share a runtime cache.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._option = library().ExecutionContextAllocationStrategy.USER_MANAGED
+        if is_rtx():
+            strategy, self._option = self._option, engine.create_runtime_config()
+            self._option.set_execution_context_allocation_strategy(strategy)
+            self._cache = self._option.create_runtime_cache()
+            self._option.set_runtime_cache(self._cache)
+
+    def create(self) -> Any:
+        context = self._engine.create_execution_context(self._option)
+        if context is None:
+            raise failure("create an execution context")
+        return context
+
+
+def refusal_remedy() -> str:
+    """What to try when an engine does not load."""
+    gpu = torch.cuda.get_device_name()
+    if is_rtx() and torch.cuda.get_device_capability() == (9, 0):
+        return (
+            f"on {gpu} use tensorrt-rtx 1.6.1.120 (1.7 refuses Hopper) and build the engine "
+            'with it, or use backend="triton"'
+        )
+    return f'build the engine again with this version on {gpu}, or use backend="triton"'

@@ -1,0 +1,168 @@
+"""Running a TensorRT plan on torch tensors."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from glulam.backends.program import Description, Program
+from glulam.backends.tensorrt import api
+from glulam.distributed import mpi, nccl
+from glulam.dtypes import as_dtype
+from glulam.errors import EngineError
+from glulam.graph.ports import Port, ShapeRange, choose_profile
+from glulam.graph.rules import Spec
+
+_ALIGNMENT = 256
+
+
+def engine_name(groups: Iterable[Sequence[int]]) -> str:
+    """The name under which a bare plan remembers the ranks of its collectives."""
+    return " ".join(["glulam", *(f"ranks={','.join(map(str, group))}" for group in groups)])
+
+
+class TensorRTProgram(Program):
+    """The plan is loaded onto the GPU on first use, so that it can be built and saved with none.
+
+    A CUDA graph depends on the context that it was captured from staying as it was. So a context
+    that has been captured serves only captures of those shapes, and a new one takes its place.
+    """
+
+    def __init__(self, plan: bytes, description: Description | None = None) -> None:
+        self._plan = plan
+        self._lock = threading.RLock()
+        self._free: Any = None
+        self._captured: dict[tuple[Any, ...], Any] = {}
+        self._stream: torch.cuda.Stream | None = None
+        if description is not None:
+            self.description = description
+
+    @cached_property
+    def description(self) -> Description:  # type: ignore[override]
+        engine, inputs, outputs = self.engine, [], []
+        for name in engine:
+            port = (
+                name,
+                as_dtype(engine.get_tensor_dtype(name)),
+                tuple(engine.get_tensor_shape(name)),
+            )
+            if engine.get_tensor_mode(name) == api.library().TensorIOMode.OUTPUT:
+                outputs.append(Port(*port))
+                continue
+            profiles = range(engine.num_optimization_profiles)
+            bounds = (engine.get_tensor_profile_shape(name, index) for index in profiles)
+            inputs.append(Port(*port, tuple(ShapeRange(*map(tuple, shapes)) for shapes in bounds)))
+        groups = re.findall(r"^glulam ranks=([\d,]+)$", engine.name)
+        ranks = tuple(tuple(map(int, group.split(","))) for group in groups)
+        return Description("tensorrt", tuple(inputs), tuple(outputs), ranks)
+
+    def serialize(self) -> bytes:
+        return self._plan
+
+    def device(self) -> torch.device:
+        return self._device
+
+    @cached_property
+    def _device(self) -> torch.device:
+        if not torch.cuda.is_available():
+            raise EngineError(
+                "a TensorRT engine runs on a CUDA GPU, and torch finds none here; save it and run "
+                'it on a GPU, or build with backend="torch"'
+            )
+        return mpi.rank_device()
+
+    @cached_property
+    def runtime(self) -> Any:
+        return api.library().Runtime(api.trt_logger())
+
+    @cached_property
+    def engine(self) -> Any:
+        with torch.cuda.device(self.device()):
+            engine = self.runtime.deserialize_cuda_engine(self._plan)
+        if engine is None:
+            raise api.failure("load the engine", api.refusal_remedy())
+        return engine
+
+    @cached_property
+    def _contexts(self) -> api.Contexts:
+        return api.Contexts(self.engine)
+
+    def _new_context(self) -> Any:
+        context = self._contexts.create()
+        for group in self.description.groups:
+            if not context.set_communicator(nccl.communicator(group, self.device()).capsule()):
+                raise api.failure(f"join the ranks {list(group)}")
+        return context
+
+    def _context_for(self, shapes: Mapping[str, Sequence[int]], capture: bool) -> Any:
+        """A context that is set to these input shapes."""
+        key = tuple((name, *shape) for name, shape in sorted(shapes.items()))
+        if capture and key in self._captured:
+            return self._captured[key]
+        if self._free is None and torch.cuda.is_current_stream_capturing():
+            raise EngineError("call a TensorRT engine once with these shapes before you capture it")
+        context = self._free = self._free or self._new_context()
+        profile = choose_profile(self.description.inputs, shapes)
+        if profile != context.active_optimization_profile:
+            context.set_optimization_profile_async(profile, torch.cuda.current_stream().cuda_stream)
+        for name, shape in shapes.items():
+            if not context.set_input_shape(name, tuple(shape)):
+                raise api.failure(f"take {name} of shape {list(shape)}")
+        if capture:
+            self._captured[key], self._free = context, None
+        return context
+
+    def _specs(self, context: Any) -> dict[str, Spec]:
+        ports = self.description.outputs
+        try:
+            return {p.name: Spec(p.dtype, tuple(context.get_tensor_shape(p.name))) for p in ports}
+        except ValueError:  # the length of an invalid shape is negative
+            raise api.failure("work out the outputs' shapes") from None
+
+    def output_specs(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Spec]:
+        with self._lock, torch.cuda.device(self.device()):
+            return self._specs(self._context_for(shapes, capture=False))
+
+    def run(
+        self, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor] | None = None
+    ) -> dict[str, torch.Tensor]:
+        device = self.device()
+        with self._lock, torch.cuda.device(device):
+            stream, capture = torch.cuda.current_stream(), torch.cuda.is_current_stream_capturing()
+            if not capture:  # one context must not run on two streams at once
+                if self._stream is not None and self._stream != stream:
+                    stream.wait_stream(self._stream)
+                self._stream = stream
+            context = self._context_for({name: x.shape for name, x in inputs.items()}, capture)
+            results = {}
+            for name, spec in self._specs(context).items():
+                given = outputs and _is_bindable(outputs[name])
+                results[name] = (
+                    outputs[name]
+                    if outputs and given
+                    else torch.empty(spec.shape, dtype=spec.dtype, device=device)
+                )
+            size = max(context.update_device_memory_size_for_shapes(), _ALIGNMENT)
+            scratch = torch.empty(size, dtype=torch.uint8, device=device)
+            context.set_device_memory(scratch.data_ptr(), size)
+            bound = {name: _bindable(x) for name, x in inputs.items()} | results
+            for name, tensor in bound.items():  # an empty tensor has no address, but needs one
+                context.set_tensor_address(name, tensor.data_ptr() or scratch.data_ptr())
+            if not context.execute_async_v3(stream.cuda_stream):
+                raise api.failure("run the engine")
+            if outputs is None:
+                return results
+            return {k: y if y is outputs[k] else outputs[k].copy_(y) for k, y in results.items()}
+
+
+def _is_bindable(x: torch.Tensor) -> bool:
+    return x.is_contiguous() and x.data_ptr() % _ALIGNMENT == 0
+
+
+def _bindable(x: torch.Tensor) -> torch.Tensor:
+    return x if _is_bindable(x) else x.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,78 @@
+"""Quantization formats as Q/DQ layers, composed with others where TensorRT has no layer for one."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from glulam.backends.tensorrt import api
+from glulam.backends.tensorrt.layers import ITensor, Layers
+from glulam.quantization.formats import SMALLEST_MAXIMUM, Format
+
+UNIT = 2.0**-8
+"""The Q/DQ scale of codes whose real scale is applied apart. At 1, float16 sums would overflow."""
+
+
+class QuantizedLayers(Layers):
+    """Scales are float32 tensors in the shape that `Format.scale_shape` gives."""
+
+    def q(self, x: ITensor, scale: ITensor, codes: torch.dtype, axis: int = 0) -> ITensor:
+        return self.output("add_quantize", x, scale, api.str_dtype_to_trt(codes), axis=axis)
+
+    def dq(self, codes: ITensor, scale: ITensor, dtype: torch.dtype, axis: int = 0) -> ITensor:
+        return self.output("add_dequantize", codes, scale, api.str_dtype_to_trt(dtype), axis=axis)
+
+    def whole_blocks(self, x: ITensor, block: int) -> ITensor:
+        """`x` with its last column repeated to fill the last block, whose maximum is unchanged."""
+        width = x.shape[-1]
+        if width % block == 0:
+            return x
+        columns = [min(column, width - 1) for column in range(width + -width % block)]
+        return self.output("add_gather", x, self.indices(columns), len(x.shape) - 1)
+
+    def _blocks(self, x: ITensor, block: int) -> ITensor:
+        x = self.whole_blocks(x, block)
+        return self.resize_last(x, x.shape[-1] // block, block)
+
+    def scale_for(self, x: ITensor, format: Format) -> ITensor:
+        """Dynamic scales for rows, or blocks of rows. A NaN gives its block an infinite one."""
+        x = self.cast(x, torch.float32)
+        magnitude = self.select(self.unary("ISNAN", x), math.inf, self.unary("ABS", x))
+        if format.columns:
+            magnitude = self._blocks(magnitude, format.columns)
+        last = 1 << (len(magnitude.shape) - 1)
+        reduce = self.trt.ReduceOperation.MAX
+        maximum = self.output("add_reduce", magnitude, reduce, last, not format.columns)
+        return self.binary("DIV", self.binary("MAX", maximum, SMALLEST_MAXIMUM), format.largest)
+
+    def rescale(self, op: str, x: ITensor, scale: ITensor, format: Format) -> ITensor:
+        """float32 `x` times ("PROD") or over ("DIV") the scale of its block, in `UNIT`s."""
+        scale = self.binary("PROD", scale, 1 / UNIT)
+        if (format.columns or 1) == 1:
+            return self.binary(op, x, scale)
+        blocks = self._blocks(x, format.columns or 1)
+        result = self.binary(op, blocks, self.resize_last(scale, scale.shape[-1], 1))
+        result = self.resize_last(result, blocks.shape[-2] * blocks.shape[-1], merge=2)
+        if result.shape[-1] == x.shape[-1]:
+            return result
+        return self.narrow(result, len(x.shape) - 1, 0, x.shape[-1])
+
+    def encode(self, x: ITensor, scale: ITensor, format: Format) -> ITensor:
+        """Codes for any scales, which Q alone takes only as constants."""
+        scaled = self.rescale("DIV", self.cast(x, torch.float32), scale, format)
+        if format.dtype == torch.int8:  # Q would saturate at -128
+            scaled = self.clamp_min(scaled, -format.largest * UNIT)
+        return self.q(scaled, self.number(UNIT), format.dtype)
+
+    def decode(self, codes: ITensor, scale: ITensor, format: Format, dtype: torch.dtype) -> ITensor:
+        values = self.dq(codes, self.number(UNIT), torch.float32)
+        return self.cast(self.rescale("PROD", values, scale, format), dtype)
+
+    def through_mxfp8(self, x: ITensor, format: Format, dtype: torch.dtype) -> ITensor:
+        """`x` quantized in E8M0 blocks and dequantized, in whole blocks."""
+        api.need_layer(self.network, "add_dynamic_quantize", "MXFP8")
+        block, axis, types = format.columns or 1, len(x.shape) - 1, self.trt.DataType
+        x = self.whole_blocks(x, block)
+        layer = self.add("add_dynamic_quantize", x, axis, block, types.FP8, types.E8M0)
+        return self.dq(layer.get_output(0), layer.get_output(1), dtype, axis)

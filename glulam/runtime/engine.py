@@ -1,0 +1,88 @@
+"""`Engine`: a built module that is called like a function."""
+
+from __future__ import annotations
+
+import torch
+
+from glulam.backends.program import Program, Step
+from glulam.errors import ArgumentError
+from glulam.gradients import without_gradient
+from glulam.graph.ports import choose_profile
+from glulam.mapping import Mapping
+from glulam.runtime.replay import MOST_TOKENS, Replays
+
+
+class Engine:
+    """A snapshot of one rank's weights on one backend. `build` and `load_engine` make one.
+
+    Each call follows the current CUDA stream and returns a tensor of its own. Threads may share
+    an engine, except that all ranks must call an engine with collectives in the same order.
+    """
+
+    def __init__(self, program: Program, mapping: Mapping) -> None:
+        self._program, self.mapping = program, mapping
+        (self._input,), (self._output,) = program.description.inputs, program.description.outputs
+        self._tokenwise = program.description.tokenwise
+        self._row = (1,) * (len(self._input.shape) - 2) + self._input.shape[-1:]
+        self._replays = Replays(self.max_tokens)
+
+    @property
+    def backend(self) -> str:
+        return self._program.description.backend
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the input."""
+        return self._input.dtype
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where inputs must be. None for the torch backend, which takes them anywhere."""
+        return self._program.device()
+
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens that run at once. A longer input runs in pieces."""
+        return self._input.range(0).max[0]
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        self._program.check(self._input, x)
+        if x.requires_grad:
+            return without_gradient(self(x.detach()), x, "an engine")
+        if not self._tokenwise:
+            choose_profile([self._input], {self._input.name: x.shape})
+            return self._run(x)
+        if x.shape[-1:] != self._row[-1:]:
+            raise ArgumentError(
+                f"the engine's input needs a last axis of {self._row[-1]}, not {list(x.shape)}"
+            )
+        if x.dim() == 2 and len(self._row) == 1:
+            return self._run_rows(x)
+        y = self._run_rows(x.reshape(-1, *self._row))
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+    def _run_rows(self, x: torch.Tensor) -> torch.Tensor:
+        tokens, most = len(x), self.max_tokens
+        if 0 < tokens <= most:
+            few = tokens <= MOST_TOKENS and x.is_cuda
+            if few and not torch.cuda.is_current_stream_capturing():
+                return self._replays.run(self._run, x)
+            return self._run(x)
+        y = x.new_empty((*x.shape[:-1], self._output.shape[-1]), dtype=self._output.dtype)
+        for start in range(0, tokens, most):
+            y[start : start + most] = self._run_rows(x[start : start + most])
+        return y
+
+    def _run(self, x: torch.Tensor) -> torch.Tensor:
+        return self._program.run({self._input.name: x})[self._output.name]
+
+    def explain(self) -> str:
+        """A table of which kernel runs each step, and in which precision."""
+        rows = [Step._fields, *self._program.description.steps]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([repr(self), *lines])
+
+    def __repr__(self) -> str:
+        place = f"rank {self.mapping.rank} of {self.mapping.world_size}"
+        return f"Engine({self.backend}, {place}, input {self._input.range(0)})"

@@ -1,0 +1,99 @@
+"""CUDA graphs for calls with few tokens, where launching kernels takes longer than running them."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, MutableMapping
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+MOST_TOKENS = 512
+"""Above this, a call is long enough to hide its launches, and the copies would cost more."""
+
+
+def bucket_of(tokens: int) -> int:
+    """The token count whose graph serves `tokens`: a power of two, or a multiple of 128."""
+    return 1 << (tokens - 1).bit_length() if tokens <= 128 else tokens + -tokens % 128
+
+
+class _Scratch:
+    """The memory that all graphs replayed on one stream share, since they never overlap."""
+
+    _all: ClassVar[MutableMapping[Any, _Scratch]] = weakref.WeakValueDictionary()
+    making = threading.RLock()
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.lock = device, threading.Lock()
+        self.pool, self.side_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self.graph: torch.cuda.CUDAGraph | None = None  # a pool lives only as long as a graph of it
+        self._buffers: MutableMapping[Any, torch.Tensor] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls, device: torch.device, stream: int) -> _Scratch:
+        scratch = cls._all.get((device, stream)) or cls(device)
+        cls._all[device, stream] = scratch
+        return scratch
+
+    def input_like(self, x: torch.Tensor, tokens: int) -> torch.Tensor:
+        shape = (tokens, *x.shape[1:])
+        buffer = self._buffers.get((shape, x.dtype))
+        if buffer is None:
+            buffer = self._buffers[shape, x.dtype] = x.new_zeros(shape)
+        return buffer
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    x: torch.Tensor
+    y: torch.Tensor
+    scratch: _Scratch
+
+
+class Replays:
+    """Runs a tokenwise `function` from one graph for each stream and bucket of token counts.
+
+    A call copies its input in and its result out while it holds the stream's lock, so graphs may
+    share memory, and threads may share an engine.
+    """
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+
+    def run(
+        self, function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor
+    ) -> torch.Tensor:
+        tokens = len(x)
+        bucket = min(bucket_of(tokens), self._max_tokens)
+        key = torch._C._cuda_getCurrentRawStream(x.device.index), bucket
+        if key not in self._graphs:
+            self._graphs[key] = _capture(function, x, *key)
+        graph, static_x, static_y, scratch = self._graphs[key]
+        if tokens < bucket:  # the other rows hold earlier tokens, which affect nothing
+            static_x, static_y = static_x[:tokens], static_y[:tokens]
+        with scratch.lock:
+            static_x.copy_(x)
+            graph.replay()
+            return static_y.clone()
+
+
+def _capture(
+    function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, stream: int, tokens: int
+) -> _Graph:
+    with _Scratch.making, torch.inference_mode(False), torch.cuda.device(x.device):
+        scratch = _Scratch.of(x.device, stream)
+        with scratch.lock:
+            static_x = scratch.input_like(x, tokens)
+            function(static_x)  # compiles kernels and starts NCCL, neither of which can be captured
+            graph = torch.cuda.CUDAGraph()
+            torch.cuda.current_stream().synchronize()
+            with torch.cuda.stream(scratch.side_stream):
+                graph.capture_begin(scratch.pool, capture_error_mode="thread_local")
+                try:
+                    static_y = function(static_x)
+                finally:
+                    graph.capture_end()
+            scratch.graph = scratch.graph or graph
+        return _Graph(graph, static_x, static_y, scratch)
