@@ -1,0 +1,1 @@
+"""Triton kernels. Nothing imports this package's modules until a kernel is needed."""

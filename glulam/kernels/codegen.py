@@ -1,0 +1,75 @@
+"""A formula as a Triton function, which a kernel takes as a constexpr argument."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from glulam.formula import Formula, Operand
+
+
+@triton.jit
+def _tanh(x):
+    """Near zero the closed form cancels, so the series takes over."""
+    s = x * x
+    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return tl.where(s < 0.0625, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+
+
+@triton.jit
+def _log1p(x):
+    """The ratio undoes what rounding took from 1 + x."""
+    u = 1.0 + x
+    return tl.where(u == 1.0, x, tl.log(u) * tl.where(u > 2.0, 1.0, x / (u - 1.0)))
+
+
+_KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
+_TEMPLATES = {
+    **{name: f"tl.{name}({{}})" for name in ("abs", "erf", "exp", "log", "sigmoid", "sqrt")},
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "gt": "{} > {}",
+    "ge": "{} >= {}",
+    "neg": "-{}",
+    "tanh": "_tanh({})",
+    "log1p": "_log1p({})",
+    "relu": f"tl.maximum({{}}, 0.0, {_KEEP_NAN})",
+    "clamp_min": f"tl.maximum({{}}, {{}}, {_KEEP_NAN})",
+    "clamp_max": f"tl.minimum({{}}, {{}}, {_KEEP_NAN})",
+    "where": "tl.where({}, {}, {})",
+}
+
+
+def _spell(operand: Operand) -> str:
+    if type(operand) is int:
+        return f"v{operand}"
+    return f"({float(operand)!r})" if math.isfinite(operand) else f"float('{float(operand)}')"
+
+
+@functools.cache
+def jit_formula(formula: Formula) -> Any:
+    """A function of `formula.arity` float32 tensors that returns its result, or a tuple of them.
+
+    The source holds only the templates above, positions and numbers: never text from a file.
+    """
+    lines = [
+        f"    v{position} = {_TEMPLATES[op].format(*map(_spell, operands))}\n"
+        for position, (op, operands) in enumerate(formula.steps, formula.arity)
+    ]
+    lines.append(f"    return {', '.join(map(_spell, formula.results))}\n")
+    parameters = ", ".join(map(_spell, range(formula.arity)))
+    name = "formula_" + hashlib.sha256("".join([parameters, *lines]).encode()).hexdigest()[:16]
+    lines.insert(0, f"def {name}({parameters}):\n")
+    source, filename = "".join(lines), f"<{name}>"
+    linecache.cache[filename] = (len(source), None, lines, filename)  # Triton reads the source
+    scope = {"__name__": __name__, "tl": tl, "_tanh": _tanh, "_log1p": _log1p}
+    exec(compile(source, filename, "exec", dont_inherit=True), scope)
+    return triton.jit(scope[name])

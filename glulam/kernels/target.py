@@ -1,0 +1,33 @@
+"""What the kernels run on: a CUDA GPU, or Triton's interpreter on the CPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Target(NamedTuple):
+    """What a kernel's launcher needs to know of a device."""
+
+    capability: tuple[int, int]
+    processors: int
+
+
+HOPPER = (9, 0)
+
+
+def runs_on_cpu() -> bool:
+    """Whether kernels take CPU tensors, as they do with TRITON_INTERPRET=1."""
+    return bool(triton.knobs.runtime.interpret)
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    """On the CPU this is an H100, so that the interpreter takes the paths that one takes."""
+    if device.type != "cuda":
+        return Target(HOPPER, 132)
+    gpu = torch.cuda.get_device_properties(device)
+    return Target((gpu.major, gpu.minor), gpu.multi_processor_count)
