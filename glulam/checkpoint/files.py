@@ -1,0 +1,112 @@
+"""A checkpoint's files, in a folder or on the Hugging Face hub, fetched one at a time."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from glulam.errors import ArgumentError, CheckpointError, require
+
+Location: TypeAlias = str | os.PathLike[str]
+Config: TypeAlias = dict[str, Any]
+
+CONFIG = "config.json"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_PROBE_SECONDS = 10
+
+
+class HubUnreachableError(CheckpointError):
+    """A file is needed that is not in the local cache, and the hub does not answer."""
+
+
+class Files:
+    """The files of one checkpoint. `offline` is why the hub does not answer, if it does not."""
+
+    def __init__(self, location: Location) -> None:
+        if not isinstance(location, str | os.PathLike):
+            raise ArgumentError(
+                f"a checkpoint is a hub id or a folder, not a {type(location).__name__}"
+            )
+        self.name = os.fspath(location)
+        path = Path(location).expanduser()
+        self.folder = path if path.is_dir() else None
+        self.offline = ""
+        if self.folder:
+            return
+        if path.exists():
+            raise self.error(f"this is a file; pass the folder that holds it and its {CONFIG}")
+        if not isinstance(location, str) or not _HUB_ID.fullmatch(location):
+            raise self.error("there is no such folder")
+        self._hub = require("huggingface_hub", f"fetching {self.name}", "'glulam[hf]'")
+        self.offline = self._probe()
+
+    def error(self, message: str) -> CheckpointError:
+        return CheckpointError(f"{self.name}: {message}")
+
+    def _probe(self) -> str:
+        """Ask the hub once. Its own downloads retry for a long time before they give up."""
+        try:
+            url = self._hub.hf_hub_url(self.name, CONFIG)
+            self._hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+        except self._hub.errors.HFValidationError as error:
+            raise self.error("there is no such folder, and it is not a hub id") from error
+        except Exception as error:  # the HTTP library, and so its errors, vary with the version
+            if _status(error) not in (401, 403, 404):
+                return str(error) or type(error).__name__
+        return ""
+
+    def find(self, name: str) -> Path | None:
+        """Where the file is on this machine, once fetched. None if the checkpoint has none."""
+        if self.folder:
+            return self.folder / name if (self.folder / name).is_file() else None
+        if self.offline:
+            cached = self._hub.try_to_load_from_cache(self.name, name)
+            return Path(cached) if isinstance(cached, str) else None
+        try:
+            return Path(self._hub.hf_hub_download(self.name, name))
+        except self._hub.errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:
+            status = _status(error) or _status(error.__cause__)
+            if status in (401, 403, 404):
+                raise self.error(
+                    f"there is no such folder, and the hub answers {status} for {name}; check the "
+                    "name, and for a gated or private model run `hf auth login`"
+                ) from error
+            raise HubUnreachableError(f"{self.name}: cannot fetch {name} ({error})") from error
+
+    def missing(self, what: str, remedy: str = "") -> CheckpointError:
+        """The error for a file that `find` did not find."""
+        if self.offline:
+            return HubUnreachableError(
+                f"{self.name}: the hub cannot be reached ({self.offline}), and {what} is not in "
+                "the local cache; connect to the network, or pass a folder"
+            )
+        return self.error(f"{what} is missing{remedy and '; '}{remedy}")
+
+    def path(self, name: str) -> Path:
+        """Like `find`, for a file that must be there."""
+        if path := self.find(name):
+            return path
+        raise self.missing(name)
+
+    def config(self, name: str = CONFIG) -> Config:
+        """A JSON object in any Unicode encoding. A key that is null counts as unset."""
+        try:
+            config = json.loads(self.path(name).read_bytes(), object_hook=_without_nulls)
+        except (OSError, UnicodeError, json.JSONDecodeError) as error:
+            raise self.error(f"{name} cannot be read as JSON ({error})") from error
+        if not isinstance(config, dict):
+            raise self.error(f"{name} must hold a JSON object, not a {type(config).__name__}")
+        return config
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _without_nulls(config: Config) -> Config:
+    return {key: value for key, value in config.items() if value is not None}

@@ -1,0 +1,144 @@
+"""Tensors that stay in their safetensors files until a part of them is asked for."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+
+import torch
+
+from glulam.checkpoint.files import Files
+from glulam.dtypes import FP8
+from glulam.errors import CheckpointError, require
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": FP8,
+    "F8_E8M0": torch.uint8,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file. Slicing it reads those bytes and no others.
+
+    safetensors' own slices map the file, and a slice of columns then touches every page, so that
+    each rank's resident memory would grow by the whole tensor.
+    """
+
+    name: str
+    path: Path
+    offset: int
+    type_name: str
+    shape: tuple[int, ...]
+    transposed: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.type_name not in _DTYPES:
+            raise CheckpointError(f"{self.name} is {self.type_name}, which glulam does not read")
+        return _DTYPES[self.type_name]
+
+    def t(self) -> Stored:
+        return replace(self, shape=self.shape[::-1], transposed=not self.transposed)
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> torch.Tensor:
+        cuts = (*(index if isinstance(index, tuple) else (index,)), slice(None))
+        if self.transposed:
+            return self.t()[cuts[1], cuts[0]].t().contiguous()
+        if len(self.shape) == 2:
+            return self._read(range(self.shape[0])[cuts[0]], range(self.shape[1])[cuts[1]])
+        flat = replace(self, shape=(1, math.prod(self.shape)))[:].view(self.shape)
+        return flat[index] if self.shape else flat
+
+    def _read(self, rows: range, columns: range) -> torch.Tensor:
+        part = torch.empty((len(rows), len(columns)), dtype=self.dtype, device="cpu")
+        if part.numel() == 0:
+            return part
+        width, buffer = self.shape[1], part.view(torch.uint8).numpy()
+        runs = buffer.reshape(1, -1) if len(columns) == width else buffer
+        with self.path.open("rb") as file:
+            for row, run in zip(rows, runs, strict=False):
+                file.seek(self.offset + (row * width + columns.start) * part.itemsize)
+                if file.readinto(run) != len(run):
+                    raise CheckpointError(f"{self.path} ends inside {self.name}")
+        return part
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    """The tensors of one file, after safetensors has checked that it is whole."""
+    safetensors = require("safetensors", "reading a checkpoint")
+    try:
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (safetensors.SafetensorError, OSError) as error:
+        raise CheckpointError(
+            f"{path} is truncated or damaged ({error}); fetch or save it again"
+        ) from error
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(name, path, 8 + length + x["data_offsets"][0], x["dtype"], tuple(x["shape"]))
+        for name, x in header.items()
+    }
+
+
+class Tensors(Mapping[str, Stored]):
+    """A Hugging Face checkpoint's tensors. A file is fetched when one of its own is looked up."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._headers: dict[str, dict[str, Stored]] = {}
+        if files.find(WEIGHTS):
+            self._homes = dict.fromkeys(self._header(WEIGHTS), WEIGHTS)
+        elif files.find(INDEX):
+            self._homes = _weight_map(files)
+        else:
+            raise files.missing(
+                f"{WEIGHTS} or {INDEX}",
+                "pickled weights (pytorch_model.bin, .pt) can run code and are never loaded, so "
+                "save the model as safetensors",
+            )
+
+    def _header(self, file: str) -> dict[str, Stored]:
+        if file not in self._headers:
+            self._headers[file] = read_header(self._files.path(file))
+        return self._headers[file]
+
+    def __getitem__(self, name: str) -> Stored:
+        header = self._header(self._homes[name])
+        if name not in header:
+            raise self._files.error(f"{name} is missing from {self._homes[name]}, despite {INDEX}")
+        return header[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def __len__(self) -> int:
+        return len(self._homes)
+
+
+def _weight_map(files: Files) -> dict[str, str]:
+    homes = files.config(INDEX).get("weight_map")
+    if not isinstance(homes, dict):
+        raise files.error(f"{INDEX} has no weight_map")
+    for file in homes.values():
+        if (
+            not isinstance(file, str)
+            or PurePath(file).is_absolute()
+            or ".." in PurePath(file).parts
+        ):
+            raise files.error(f"{INDEX} names {file!r}, which is not a file of this checkpoint")
+    return homes
