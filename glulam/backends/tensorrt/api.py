@@ -91,12 +91,17 @@ def create_config(builder: Any, *, float32: bool, collectives: bool) -> Any:
     trt, config = library(), builder.create_builder_config()
     if hasattr(trt.BuilderFlag, "TF32"):
         config.clear_flag(trt.BuilderFlag.TF32)
-    if float32 and is_rtx() and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+    if float32 and rounds_float32():
         _warn_of_tf32()
     preview = getattr(getattr(trt, "PreviewFeature", None), "MULTIDEVICE_RUNTIME_10_16", None)
     if collectives and preview is not None and not is_rtx():
         config.set_preview_feature(preview, True)
     return config
+
+
+def rounds_float32() -> bool:
+    """Whether float32 is multiplied in TF32, whatever the builder's flags say."""
+    return is_rtx() and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 @functools.cache

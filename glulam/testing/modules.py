@@ -1,0 +1,131 @@
+"""`check_module`: a layer's unit test, on every backend, in one call."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import math
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from glulam.backends.tensorrt import api
+from glulam.backends.tensorrt.build import runs_here
+from glulam.building import build
+from glulam.dtypes import FLOATS, FP8, as_tensor
+from glulam.errors import ArgumentError, installed
+from glulam.layers.sharded import ShardedLinear
+from glulam.quantization.schemes import Scheme
+from glulam.testing.causes import variants
+from glulam.testing.compare import ROUNDING, SAME_SCHEME, Error, fault, limit_for, measure
+
+
+def check_module(
+    module: torch.nn.Module,
+    x: torch.Tensor,
+    reference: Any = None,
+    *,
+    backends: Iterable[str] | None = None,
+) -> dict[str, torch.Tensor]:
+    """Build `module` on each backend, run it on `x`, and fail unless it agrees with `reference`.
+
+    `reference` is the float result, or a function or torch module that gives it for `x` in
+    float64. By default it is `module` itself in float64. A quantized module must also agree, more
+    closely, with its own eager result. `backends` are by default all that work here; with no GPU a
+    TensorRT engine is built and not run. Returns the result of each backend that ran.
+    """
+    __tracebackhide__ = True
+    x, schemes = as_tensor(x), _schemes(module)
+    names = [backends] if isinstance(backends, str) else backends
+    names = list(_available(x.dtype, schemes) if names is None else names)
+    if not names:
+        raise ArgumentError("check_module needs at least one backend")
+    results = dict(_run(module, x, names))
+    checks = []
+    if reference is not None:
+        checks.append(("the reference", _evaluate(reference, x), False))
+    if reference is None or schemes:
+        checks.append(("the module's own float64 result", _evaluate(module, x), True))
+    for what, expected, own in checks:
+        for backend, y in results.items():
+            limit = _limit(backend, {x.dtype, y.dtype}, schemes, own)
+            if found := fault(y, expected, limit):
+                lines = "\n".join([found, *_causes(module, x, y, expected, limit)])
+                raise AssertionError(
+                    f"{type(module).__name__} on the {backend} backend differs from {what}:\n"
+                    + textwrap.indent(lines, "  ")
+                )
+    return results
+
+
+def _linears(module: torch.nn.Module) -> list[ShardedLinear]:
+    return [layer for layer in module.modules() if isinstance(layer, ShardedLinear)]
+
+
+def _schemes(module: torch.nn.Module) -> set[Scheme]:
+    return {linear.scheme for linear in _linears(module) if linear.scheme}
+
+
+def _available(dtype: torch.dtype, schemes: set[Scheme]) -> Iterator[str]:
+    gpu = torch.cuda.is_available()
+    yield "torch"
+    if installed("triton"):
+        if not importlib.import_module("glulam.kernels.target").runs_on_cpu():
+            if gpu:
+                yield "triton"
+        elif dtype != torch.bfloat16 and all(s.weight.dtype != FP8 for s in schemes):
+            yield "triton"  # the interpreter rounds bfloat16 and FP8 wrongly
+    if api.installed_name() and (runs_here() if gpu else api.is_rtx()):
+        yield "tensorrt"
+
+
+def _run(
+    module: torch.nn.Module, x: torch.Tensor, backends: list[str]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    tokens = max(1, math.prod(x.shape[:-1]))
+    for backend in backends:
+        engine = build(module, tokens, backend, example=x, opt_tokens=tokens)
+        if engine.backend != "tensorrt" or torch.cuda.is_available():
+            yield engine.backend, engine(x.to(engine.device or x.device)).to(x.device)
+
+
+def _evaluate(reference: Any, x: torch.Tensor) -> torch.Tensor:
+    if isinstance(reference, torch.nn.Module):
+        reference = copy.deepcopy(reference).to(x.device).double().eval()
+    if callable(reference):
+        with torch.no_grad():
+            reference = reference(x.double() if x.dtype in FLOATS else x)
+    return as_tensor(reference)
+
+
+def _limit(backend: str, dtypes: set[torch.dtype], schemes: set[Scheme], own: bool) -> Error:
+    """The limit against the float reference, or against the module's `own` quantized result."""
+    if backend == "tensorrt" and api.rounds_float32():
+        dtypes = dtypes | {torch.float16}  # TF32 has the mantissa of float16
+    limits = [ROUNDING[dtype] for dtype in dtypes if dtype in ROUNDING]
+    if own:
+        limits += [SAME_SCHEME for scheme in schemes if scheme.activation]
+        limits += [ROUNDING[torch.float32]]  # codes are multiplied in float32
+    else:
+        limits += [limit_for(torch.float32, scheme) for scheme in schemes]
+    return max(limits, default=Error(0.0, 0.0))
+
+
+def _causes(
+    module: torch.nn.Module, x: torch.Tensor, y: torch.Tensor, expected: torch.Tensor, limit: Error
+) -> list[str]:
+    """The mistakes that turn the module's own result into whichever side differs from it."""
+    if any(linear.tp_size > 1 for linear in _linears(module)):
+        return []  # running it again would wait for ranks that may not have failed
+    try:
+        own = _evaluate(module, x)
+        if not own.shape == y.shape == expected.shape:
+            return []
+        odd = expected if fault(own, expected, limit) else y
+        near = Error(min(limit.rms, measure(own, odd).rms / 2), limit.maximum)
+        tried = ((cause, _evaluate(variant, x)) for cause, variant in variants(module))
+        return [cause for cause, result in tried if measure(result, odd).within(near)]
+    except ArgumentError:  # a module with raw TensorRT layers has no eager result
+        return []
