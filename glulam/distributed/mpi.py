@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
 from typing import Any
 
 import torch
 
+from glulam.distributed.job import launched, local_rank
 from glulam.errors import ParallelError, require
-
-_LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMI_RANK", "PMIX_RANK")
-_LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
-
-
-def launched() -> bool:
-    """Whether mpirun, mpiexec or srun started this process."""
-    return any(name in os.environ for name in _LAUNCHER_VARIABLES)
 
 
 @functools.cache
@@ -33,14 +25,6 @@ def mpi_rank() -> int:
 def mpi_world_size() -> int:
     """The number of ranks in the job; 1 outside mpirun."""
     return int(library().COMM_WORLD.size) if launched() else 1
-
-
-def local_rank() -> int:
-    """This process's rank on its host."""
-    for name in _LOCAL_RANK_VARIABLES:
-        if launched() and name in os.environ:
-            return int(os.environ[name])
-    return mpi_rank()
 
 
 def rank_device() -> torch.device:
@@ -63,3 +47,8 @@ def communicator(group: tuple[int, ...]) -> Any:
         raise ParallelError(f"rank {rank} is not in the group {list(group)}; use its own group")
     world = library().COMM_WORLD
     return world.Create_group(world.group.Incl(list(group)))
+
+
+def exchange(group: tuple[int, ...], what: str, value: Any) -> list[Any]:
+    """Every rank's `value`, which is pickled."""
+    return list(communicator(group).allgather(value))

@@ -43,7 +43,18 @@ def encode_port(port: Port) -> dict[str, Any]:
     return {"name": port.name, "dtype": dtype, "shape": list(port.shape), "ranges": ranges}
 
 
-def decode_port(data: Mapping[str, Any]) -> Port:
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+def typed(value: Any, kind: type) -> Any:
+    return value
+
+
+def decode_group(data: Any) -> tuple[int, ...]:
+    return tuple(data)
+
+
+def decode_port(data: Mapping[str, Any], is_input: bool = True) -> Port:
     ranges = (ShapeRange(**{key: tuple(s) for key, s in r.items()}) for r in data["ranges"])
     return Port(data["name"], as_dtype(data["dtype"]), tuple(data["shape"]), tuple(ranges))
 

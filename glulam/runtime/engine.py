@@ -9,6 +9,8 @@ from glulam.errors import ArgumentError
 from glulam.gradients import without_gradient
 from glulam.graph.ports import choose_profile
 from glulam.mapping import Mapping
+from glulam.runtime import agreement, drafts
+from glulam.runtime.folder import PathLike
 from glulam.runtime.replay import MOST_TOKENS, Replays
 
 
@@ -19,8 +21,9 @@ class Engine:
     an engine, except that all ranks must call an engine with collectives in the same order.
     """
 
-    def __init__(self, program: Program, mapping: Mapping) -> None:
-        self._program, self.mapping = program, mapping
+    def __init__(self, program: Program, mapping: Mapping, build: str | None = None) -> None:
+        self._program, self.mapping, self._build = program, mapping, build
+        self._must_meet = bool(program.description.groups)
         (self._input,), (self._output,) = program.description.inputs, program.description.outputs
         self._tokenwise = program.description.tokenwise
         self._row = (1,) * (len(self._input.shape) - 2) + self._input.shape[-1:]
@@ -46,6 +49,9 @@ class Engine:
         return self._input.range(0).max[0]
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if self._must_meet:
+            agreement.meet(self._program.description, self.mapping, self._build)
+            self._must_meet = False
         self._program.check(self._input, x)
         if x.requires_grad:
             return without_gradient(self(x.detach()), x, "an engine")
@@ -75,6 +81,14 @@ class Engine:
 
     def _run(self, x: torch.Tensor) -> torch.Tensor:
         return self._program.run({self._input.name: x})[self._output.name]
+
+    def save(self, folder: PathLike) -> None:
+        """Write config.json and rank<N>.engine, for `load_engine`.
+
+        Every rank of a job calls this, or one process calls it for each rank in turn. The folder
+        changes in one step, when the last rank is written. It must be new, empty or an engine's.
+        """
+        drafts.save(self, folder)
 
     def explain(self) -> str:
         """A table of which kernel runs each step, and in which precision."""

@@ -1,0 +1,29 @@
+"""What the launcher tells a process of its job, which is known before MPI starts."""
+
+from __future__ import annotations
+
+import os
+
+_RANK = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+_LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+
+
+def _first(names: tuple[str, ...]) -> int | None:
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def launched() -> bool:
+    """Whether mpirun, mpiexec or srun started this process."""
+    return _first(_RANK) is not None
+
+
+def launcher_rank() -> int:
+    """This process's rank in the job."""
+    return _first(_RANK) or 0
+
+
+def local_rank() -> int:
+    """This process's rank on its host."""
+    local = _first(_LOCAL_RANK)
+    return launcher_rank() if local is None else local
