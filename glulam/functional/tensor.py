@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -13,7 +14,7 @@ from glulam.dtypes import DTypeLike, as_dtype, as_tensor
 from glulam.errors import ArgumentError
 from glulam.formula import trace
 from glulam.graph.compute import COMPUTE
-from glulam.graph.network import Network, default_net
+from glulam.graph.network import Network, current, default_net
 from glulam.graph.node import Node
 from glulam.graph.ports import Port, read_dim_range
 from glulam.graph.rules import DYNAMIC, spec_of
@@ -23,8 +24,8 @@ def _arithmetic(op: Callable[[Any, Any], Any], swap: bool = False) -> Callable[.
     ordered = (lambda a, b: op(b, a)) if swap else op
 
     def method(self: Tensor, other: Value | float) -> Tensor:
-        if isinstance(other, int | float):
-            return pointwise(lambda x: ordered(x, other), self)
+        if isinstance(other, numbers.Real):
+            return pointwise(lambda x: ordered(x, float(other)), self)
         other = other if isinstance(other, Tensor | torch.Tensor) else as_tensor(other)
         return pointwise(ordered, self, other)
 
@@ -35,8 +36,8 @@ class Tensor:
     """A value in a network. Made directly, it is an input of the current network.
 
     -1 in `shape` marks a dynamic axis. `dim_range` maps a name for each axis to a list with one
-    entry for each profile: an int, or (min, opt, max). `Tensor(trt_tensor=t)` instead wraps the
-    result of a layer that you added to `default_trtnet()`.
+    entry for each profile: an int, or (min, opt, max). `Tensor(trt_tensor=t)` instead wraps an
+    input or a layer's result that you added to `default_trtnet()`; an input may have a `dim_range`.
     """
 
     __array_ufunc__ = None  # so that `array * tensor` comes to `__rmul__`
@@ -53,8 +54,12 @@ class Tensor:
         self.network = default_net()
         self.name = name
         if trt_tensor is not None:
-            spec = as_dtype(trt_tensor.dtype), tuple(trt_tensor.shape)
-            self._node = Node("foreign", (), {"trt_tensor": trt_tensor}, *spec)
+            self.network._tensorrt()
+            dtype, shape = as_dtype(trt_tensor.dtype), tuple(trt_tensor.shape)
+            self._node = Node("foreign", (), {"trt_tensor": trt_tensor}, dtype, shape)
+            if dim_range is not None:
+                ranges = read_dim_range(shape, dim_range)
+                self.network._ports.append(Port(trt_tensor.name, dtype, shape, ranges))
             return
         if name is None or shape is None or min(shape, default=0) < DYNAMIC:
             raise ArgumentError(f"an input needs a name and a shape, not {name!r} and {shape!r}")
@@ -79,7 +84,7 @@ class Tensor:
     @property
     def trt_tensor(self) -> Any:
         """The `ITensor` for this value in `network.trt_network`."""
-        return self.network._tensorrt().tensor(self._node)
+        return self.network._trt_tensor(self._node)
 
     def mark_output(self, name: str | None = None, dtype: DTypeLike = None) -> None:
         """Make this an output of the network, cast to `dtype` if one is given."""
@@ -146,9 +151,10 @@ Value: TypeAlias = Tensor | torch.Tensor
 """What the functions take: a network's tensor, or data."""
 
 
-def constant(value: Any) -> Tensor:
-    """A copy of numpy or torch data, as a value in the current network."""
-    return _lift(as_tensor(value).clone(), default_net())
+def constant(value: Any) -> Any:
+    """A copy of numpy or torch data: a `Tensor` inside `net_guard`, and a torch tensor outside."""
+    data = as_tensor(value).clone()
+    return data if current.network is None else _lift(data, current.network)
 
 
 def _lift(value: torch.Tensor, network: Network) -> Tensor:

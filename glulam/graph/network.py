@@ -11,6 +11,7 @@ import torch
 
 from glulam.errors import ArgumentError
 from glulam.graph.node import Graph, Node
+from glulam.graph.plugin_config import PluginConfig
 from glulam.graph.ports import Port
 
 
@@ -18,8 +19,10 @@ class Network:
     """Collects the inputs and outputs of one engine. `Builder.create_network` makes one."""
 
     def __init__(self, translate: Callable[[Network], Any]) -> None:
+        self.plugin_config = PluginConfig()
         self._translate = translate
         self._translator: Any = None
+        self._own_layers = 0
         self._inputs: dict[str, Node] = {}
         self._outputs: dict[str, Node] = {}
         self._ports: list[Port] = []
@@ -30,6 +33,8 @@ class Network:
     @property
     def trt_network(self) -> Any:
         """The TensorRT network, with every input and marked output so far."""
+        if self._translator is not None and current.network is not self:
+            self._translator.refresh()  # it is about to be built by other hands
         return self._tensorrt().network
 
     @property
@@ -50,8 +55,33 @@ class Network:
         """The translator behind `trt_network` and `trt_tensor`, made on first use."""
         if self._translator is None:
             self._translator = self._translate(self)
-        self._translator.catch_up()
+        self._counted(self._translator.catch_up)
         return self._translator
+
+    def _trt_tensor(self, node: Node) -> Any:
+        return self._counted(self._tensorrt().tensor, node)
+
+    def _counted(self, translate: Callable[..., Any], *nodes: Node) -> Any:
+        """Translate, and count the layers that this adds, to tell them from the user's."""
+        network = self._translator.network
+        before = network.num_layers
+        try:
+            return translate(*nodes)
+        finally:
+            self._own_layers += network.num_layers - before
+
+    def _has_raw_parts(self) -> bool:
+        """Whether some of the network exists only on TensorRT's side."""
+        if self._translator is None:
+            return False
+        network = self._tensorrt().network
+        ours = self._own_layers, len(self._inputs), len(self._outputs)
+        added = (network.num_layers, network.num_inputs, network.num_outputs) != ours
+        return added or any(node.op == "foreign" for node in self._graph().nodes)
+
+    def _mark_output(self, tensor: Any, name: str, dtype: Any = None) -> None:
+        """What TensorRT-LLM's own tests call in place of `tensor.mark_output`."""
+        tensor.mark_output(name, dtype)
 
     def _add_input(self, port: Port, axis_names: Iterable[str]) -> Node:
         attrs = {"name": port.name, "axis_names": tuple(axis_names)}
@@ -68,7 +98,7 @@ class Network:
             raise ArgumentError(f"each input and output needs a name of its own, not {name!r}")
         table[name] = node
         if self._translator is not None:
-            self._translator.catch_up()
+            self._tensorrt()
 
     @contextmanager
     def _inside(self, module: torch.nn.Module) -> Iterator[None]:

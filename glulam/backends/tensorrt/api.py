@@ -6,6 +6,8 @@ import collections
 import functools
 import logging
 import os
+import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -86,17 +88,41 @@ def create_network(builder: Any) -> Any:
     return builder.create_network(0 if flag is None else 1 << int(flag))
 
 
-def create_config(builder: Any, *, float32: bool, collectives: bool) -> Any:
+def need_strong_types(network: Any) -> None:
+    """Refuse a network in which TensorRT would choose the precisions."""
+    if not hasattr(network, "add_input"):
+        raise ArgumentError(f"expected an INetworkDefinition, not {type(network).__name__}")
+    flag = getattr(library().NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    weak_types_exist = hasattr(library().BuilderFlag, "FP16")
+    if weak_types_exist and not network.get_flag(flag):
+        raise ArgumentError("the TensorRT network must be created with the flag STRONGLY_TYPED")
+
+
+def create_config(builder: Any, *, refit: bool) -> Any:
     """A build configuration in which float32 means float32."""
-    trt, config = library(), builder.create_builder_config()
-    if hasattr(trt.BuilderFlag, "TF32"):
-        config.clear_flag(trt.BuilderFlag.TF32)
-    if float32 and rounds_float32():
-        _warn_of_tf32()
-    preview = getattr(getattr(trt, "PreviewFeature", None), "MULTIDEVICE_RUNTIME_10_16", None)
-    if collectives and preview is not None and not is_rtx():
-        config.set_preview_feature(preview, True)
+    flags, config = library().BuilderFlag, builder.create_builder_config()
+    if hasattr(flags, "TF32"):
+        config.clear_flag(flags.TF32)
+    if refit and not torch.cuda.is_available():
+        raise EngineError(
+            f"{version()} needs a GPU to build an engine that can be refitted; "
+            "build it on one, or leave out use_refit"
+        )
+    if refit:
+        config.set_flag(flags.REFIT)
     return config
+
+
+def allow_collectives(config: Any) -> None:
+    """They are a preview feature in TensorRT 10.16."""
+    preview = getattr(getattr(library(), "PreviewFeature", None), "MULTIDEVICE_RUNTIME_10_16", None)
+    if preview is not None and not is_rtx():
+        config.set_preview_feature(preview, True)
+
+
+def timing_cache_calls() -> AbstractContextManager[None]:
+    """TensorRT-RTX times nothing. It accepts a timing cache, with a warning at each call."""
+    return warnings.catch_warnings(action="ignore", category=DeprecationWarning)
 
 
 def rounds_float32() -> bool:
@@ -105,11 +131,12 @@ def rounds_float32() -> bool:
 
 
 @functools.cache
-def _warn_of_tf32() -> None:
-    logger.warning(
-        "TensorRT-RTX multiplies float32 in TF32, with an error near 3e-4, "
-        "unless NVIDIA_TF32_OVERRIDE=0 is in the environment"
-    )
+def warn_of_tf32() -> None:
+    if rounds_float32():
+        logger.warning(
+            "TensorRT-RTX multiplies float32 in TF32, with an error near 3e-4, "
+            "unless NVIDIA_TF32_OVERRIDE=0 is in the environment"
+        )
 
 
 def need_layer(network: Any, method: str, purpose: str) -> None:

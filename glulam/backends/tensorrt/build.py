@@ -3,45 +3,87 @@
 from __future__ import annotations
 
 import functools
+import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from glulam import logger
 from glulam.backends.program import Description, Step
-from glulam.backends.tensorrt import api
+from glulam.backends.tensorrt import api, progress, refit
+from glulam.backends.tensorrt.options import Options
 from glulam.backends.tensorrt.program import TensorRTProgram, engine_name
 from glulam.backends.tensorrt.translate import Translator
+from glulam.dtypes import as_dtype
 from glulam.errors import ArgumentError, GlulamError
 from glulam.graph.network import Network
 from glulam.graph.node import COLLECTIVES, Graph, Node
-from glulam.graph.ports import Port, count_profiles, read_dim_range
+from glulam.graph.ports import Port, read_dim_range
 
 
-def build_program(builder: Any, network: Network) -> TensorRTProgram:
-    """Build `network`: its own TensorRT network if the user has seen that, or else a fresh one."""
-    translator = network._translator
-    if translator is None:
-        translator = Translator(network, api.create_network(builder))
-    else:
-        translator.refresh()
+def translator_into(network: Network, trt_network: Any) -> Translator:
+    """A translator whose weights live as long as `trt_network`, which only points at them."""
+    translator = Translator(network, trt_network)
+    weakref.finalize(trt_network, lambda *kept: None, translator.weights, translator.add.weights)
+    return translator
+
+
+def translated(network: Network) -> Translator:
+    """The whole network with its present weights: the one the user has seen, or a fresh one."""
+    if network._translator is not None:
+        network._translator.refresh()
+        return network._tensorrt()
+    translator = network._translate(network)
     translator.catch_up()
-    if not translator.network.num_outputs:
+    return translator
+
+
+def build_program(network: Network, options: Options) -> TensorRTProgram:
+    translator = translated(network)
+    trt_network = translator.network
+    if not trt_network.num_outputs:
         raise ArgumentError("the network has no output; call mark_output on a tensor")
-    graph = network._graph()
-    float32 = any(n.op in ("linear", "matmul") and n.dtype == torch.float32 for n in graph.nodes)
-    config = api.create_config(builder, float32=float32, collectives=bool(translator.groups))
-    for index in range(count_profiles(network._ports)):
-        profile = builder.create_optimization_profile()
-        for port in network._ports:
-            profile.set_shape(port.name, *port.range(index))
-        config.add_optimization_profile(profile)
-    translator.network.name = engine_name(translator.groups)
-    plan = builder.build_serialized_network(translator.network, config)
+    graph = Graph({}, {str(index): node for index, node in enumerate(translator._tensors)})
+    inputs = _inputs(translator)
+    config = options.config_for(inputs)
+    if any(n.op in ("linear", "matmul") and n.dtype == torch.float32 for n in graph.nodes):
+        api.warn_of_tf32()
+    if translator.groups:
+        api.allow_collectives(config)
+    trt_network.name = engine_name(translator.groups)
+    if config.get_flag(api.library().BuilderFlag.REFIT):
+        refit.name_weights(translator)
+        trt_network.name += f" {refit.structure_of(translator)}"
+    with progress.monitored(config):
+        plan = trt_network.builder.build_serialized_network(trt_network, config)
     if plan is None:
         raise api.failure("build the engine")
-    description = Description.of("tensorrt", graph, network._ports, _steps(graph))
-    return TensorRTProgram(bytes(plan), description if network._translator is None else None)
+    if options.has_own_profiles:  # only the engine can tell their ranges
+        return TensorRTProgram(bytes(plan))
+    outputs = tuple(_port(trt_network.get_output(i)) for i in range(trt_network.num_outputs))
+    tokenwise = not network._has_raw_parts() and network._graph().is_tokenwise()
+    if network._translator is None:  # our shapes may be more exact than TensorRT's
+        outputs = tuple(Port(name, x.dtype, x.shape) for name, x in network._outputs.items())
+    groups, steps = tuple(translator.groups), tuple(_steps(graph))
+    description = Description("tensorrt", inputs, outputs, groups, tokenwise, steps)
+    return TensorRTProgram(bytes(plan), description)
+
+
+def _port(tensor: Any) -> Port:
+    return Port(tensor.name, as_dtype(tensor.dtype), tuple(tensor.shape))
+
+
+def _inputs(translator: Translator) -> tuple[Port, ...]:
+    """The TensorRT network's inputs, of which the user may have added or renamed some."""
+    source, network = translator.source, translator.network
+    renamed = {name: translator.tensor(node).name for name, node in source._inputs.items()}
+    ranges = {renamed.get(port.name, port.name): port.ranges for port in source._ports}
+    ports = (_port(network.get_input(index)) for index in range(network.num_inputs))
+    return tuple(
+        replace(port, ranges=ranges.get(port.name) or read_dim_range(port.shape, None))
+        for port in ports
+    )
 
 
 def _steps(graph: Graph) -> list[Step]:
@@ -68,10 +110,11 @@ def _layers(node: Node) -> str:
 def runs_here() -> bool:
     """Whether this TensorRT loads an engine on this GPU, which only trying one can tell."""
     try:
-        network = Network(lambda source: None)
+        builder = api.create_builder()
+        network = Network(lambda source: Translator(source, api.create_network(builder)))
         port = Port("x", torch.float16, (1,), read_dim_range((1,), None))
         network._add_output("y", network._add_input(port, ()))
-        _ = build_program(api.create_builder(), network).engine
+        _ = build_program(network, Options(lambda: builder)).engine
     except GlulamError as error:
         logger.warning("TensorRT is installed but does not run here: %s", error)
         return False

@@ -1,0 +1,60 @@
+"""How far TensorRT has come with a build."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+from glulam.backends.tensorrt import api
+
+Report: TypeAlias = Callable[[str, float], None]
+"""Takes the name of the present phase, and the share of the whole build that is done."""
+
+_report: ContextVar[Report | None] = ContextVar("report", default=None)
+
+
+@contextmanager
+def reporting(report: Report) -> Iterator[None]:
+    """Tell `report` of each step of the builds in this block."""
+    token = _report.set(report)
+    try:
+        yield
+    finally:
+        _report.reset(token)
+
+
+@contextmanager
+def monitored(config: Any) -> Iterator[None]:
+    """Around a build with `config`. TensorRT drops what a callback raises, even Ctrl-C."""
+    report = _report.get()
+    if report is None:
+        yield
+        return
+    phases: dict[str, list[int]] = {}  # the steps done and to do, outermost first
+    interrupts: list[KeyboardInterrupt] = []
+
+    class Monitor(api.library().IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            phases[phase] = [0, max(1, steps)]
+
+        def phase_finish(self, phase: str) -> None:
+            phases.pop(phase, None)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            try:
+                phases[phase][0] = step + 1
+                share = 0.0
+                for done, steps in reversed(list(phases.values())):
+                    share = min(1.0, (done + share) / steps)
+                report(phase, share)
+            except KeyboardInterrupt as interrupt:
+                interrupts.append(interrupt)
+            return not interrupts
+
+    config.progress_monitor = monitor = Monitor()
+    yield
+    del monitor  # TensorRT needed it alive until here
+    if interrupts:
+        raise interrupts[0]

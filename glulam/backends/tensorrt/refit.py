@@ -1,0 +1,80 @@
+"""Putting a network's weights into a TensorRT plan that was built from a network like it."""
+
+from __future__ import annotations
+
+import zlib
+from collections import Counter
+from typing import Any
+
+import torch
+
+from glulam.backends.tensorrt import api
+from glulam.backends.tensorrt.program import TensorRTProgram
+from glulam.backends.tensorrt.translate import Translator
+from glulam.errors import ArgumentError
+from glulam.graph.node import ancestors
+
+_DATA = ("value", "read", "trt_tensor", "axis_names")
+
+
+def structure_of(translator: Translator) -> str:
+    """A digest of what a network computes, apart from its weights. The engine's name holds it."""
+    steps = (
+        repr((n.op, n.dtype, n.shape, {k: v for k, v in n.attrs.items() if k not in _DATA}))
+        for n in translator._tensors
+    )
+    return f"structure={zlib.crc32(' '.join(sorted(steps)).encode()):08x}"
+
+
+def named_weights(translator: Translator) -> dict[str, Any]:
+    """Each `trt.Weights`, under its parameter's name if it has one, or else under its layer's.
+
+    A parameter that the network holds in another form gets ":form", and a repeat "#n".
+    """
+    known = {id(parameter): name for name, parameter in translator.source.named_parameters}
+    uses: Counter[str] = Counter()
+    named = {}
+    for (node, form), weight in translator.weights.items():
+        sources = (id(step.attrs.get("value")) for step in ancestors([node]))
+        name = next((known[key] for key in sources if key in known), node.path or "constant")
+        name += f":{form}" if form else ""
+        named[f"{name}#{uses[name]}" if uses[name] else name] = weight.trt_weights
+        uses[name] += 1
+    return named
+
+
+def _numbers(translator: Translator) -> dict[str, Any]:
+    """The formulas' constants, which TensorRT asks for where it has fused one with a weight."""
+    floats = (data for data in translator.add.weights if data.is_floating_point())
+    return {f"number#{n}": translator.add.trt_weights(data) for n, data in enumerate(floats)}
+
+
+def name_weights(translator: Translator) -> None:
+    """Prepare a network for a build that can be refitted."""
+    for name, weights in (named_weights(translator) | _numbers(translator)).items():
+        if not translator.network.set_weights_name(weights, name):
+            raise api.failure(f"name the weight {name}")
+
+
+def refit(plan: bytes, translator: Translator) -> bytes:
+    """`plan` with the weights of `translator`'s network."""
+    program = TensorRTProgram(plan)
+    engine = program.engine
+    if not engine.refittable:
+        raise ArgumentError("the engine cannot be refitted; build it with use_refit=True")
+    if structure_of(translator) not in engine.name:
+        raise ArgumentError(
+            "the network differs from the engine's in more than its weights; build a new engine"
+        )
+    with torch.cuda.device(program.device()):
+        refitter = api.library().Refitter(engine, api.trt_logger())
+        for name, weights in named_weights(translator).items():
+            if not refitter.set_named_weights(name, weights):
+                remedy = "give both networks the same set_named_parameters"
+                raise api.failure(f"refit {name}", remedy)
+        numbers = _numbers(translator)
+        for name in numbers.keys() & set(refitter.get_missing_weights()):
+            refitter.set_named_weights(name, numbers[name])
+        if not refitter.refit_cuda_engine():
+            raise api.failure("refit the engine")
+        return bytes(engine.serialize())
