@@ -5,6 +5,7 @@ from glulam._version import __version__
 from glulam.backends.tensorrt.api import str_dtype_to_trt
 from glulam.builder import Builder, BuilderConfig
 from glulam.building import build
+from glulam.checkpoint import load_mlp
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
 from glulam.functional import Tensor, constant, register_activation
 from glulam.graph.network import Network, default_net, default_trtnet, net_guard
@@ -13,7 +14,7 @@ from glulam.module import Module
 from glulam.parameter import Parameter
 from glulam.quantization import functional as _quantization_functional  # noqa: F401
 from glulam.quantization import layers as _quantization_layers  # noqa: F401
-from glulam.runtime import Engine
+from glulam.runtime import Engine, load_engine
 from glulam.transforms.quantize import quantize_model
 from glulam.transforms.shard import shard
 
@@ -34,6 +35,8 @@ __all__ = [
     "errors",
     "functional",
     "layers",
+    "load_engine",
+    "load_mlp",
     "logger",
     "mapping",
     "mpi_rank",

@@ -65,8 +65,8 @@ def build(
                 "define its network with Builder"
             )
         network = flat
-    config = builder.create_builder_config(backend=backend)
-    return Engine(builder._program(network, config), _mapping_of(module))
+    mapping = _mapping_of(module, network._graph().groups)
+    return Engine(builder._program(network, builder.create_builder_config(backend=backend)), mapping)
 
 
 def _operations(network: Network) -> list[object]:
@@ -83,13 +83,13 @@ def _input_of(module: torch.nn.Module) -> Spec:
     return Spec(first.dtype, (DYNAMIC, first.in_features))
 
 
-def _mapping_of(module: torch.nn.Module) -> Mapping:
+def _mapping_of(module: torch.nn.Module, groups: Sequence[Sequence[int]]) -> Mapping:
     """The rank that `shard` or `load_mlp` made the module for, or else this process's."""
     linears = [m for m in module.modules() if isinstance(m, ShardedLinear)]
     mappings = {linear.mapping for linear in linears if linear.mapping}
     if len(mappings) > 1:
         raise ArgumentError(f"one engine cannot hold the parts of several ranks: {mappings}")
-    groups = [linear.tp_group for linear in linears if linear.tp_group and linear.tp_size > 1]
+    groups = groups or [x.tp_group for x in linears if x.tp_group and x.tp_size > 1]
     if mappings or not groups:
         return mappings.pop() if mappings else Mapping()
     world = max(mpi_world_size(), max(groups[0]) + 1)

@@ -94,13 +94,14 @@ class Graph:
         """The groups of ranks over which collectives run."""
         return sorted({node.attrs["group"] for node in self.nodes if node.op in COLLECTIVES})
 
-    def rewrite(self, replace: Callable[[Node], Node]) -> Graph:
-        """A graph with `replace(node)` for each node, whose operands are already replaced."""
+    def rewrite(self, replace: Callable[[Node, Node], Node]) -> Graph:
+        """A graph with `replace(node, copy)` for each node. The copy has the new operands."""
         new: dict[Node, Node] = {}
         for node in self.nodes:
             inputs = tuple(x and new[x] for x in node.inputs)
             same = inputs == node.inputs
-            new[node] = replace(node if same else Node.of(node.op, inputs, node.attrs, node.path))
+            copy = node if same else Node.of(node.op, inputs, node.attrs, node.path)
+            new[node] = replace(node, copy)
         return Graph(self.inputs, {name: new[node] for name, node in self.outputs.items()})
 
     def output_specs(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Spec]:

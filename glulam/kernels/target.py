@@ -31,3 +31,8 @@ def target_of(device: torch.device) -> Target:
         return Target(HOPPER, 132)
     gpu = torch.cuda.get_device_properties(device)
     return Target((gpu.major, gpu.minor), gpu.multi_processor_count)
+
+
+def launches_early(device: torch.device) -> bool:
+    """Whether a kernel may start before the one before it ends, and wait for it on the GPU."""
+    return not triton.knobs.runtime.interpret and target_of(device).capability >= HOPPER

@@ -1,0 +1,1 @@
+"""The Triton backend: the torch backend with groups of nodes replaced by kernels."""

@@ -1,0 +1,94 @@
+"""Merging the two linears of a gate into one, whose rows are laid out for the kernels."""
+
+from __future__ import annotations
+
+import torch
+
+from glulam.graph.node import Graph, Node
+from glulam.packing import GATE_FIRST, Packing
+from glulam.quantization.formats import FP8_128X128, Quantized, with_row_scales
+
+
+def packed_source(graph: Graph, pointwise: Node) -> Node | None:
+    """The tensor whose gate and linear part are this node's operands, and nothing else's."""
+    parts = pointwise.operands
+    if [x.attrs.get("gate") for x in parts] != [True, False]:
+        return None
+    alike = len({(x.inputs, x.attrs["packing"]) for x in parts}) == 1
+    private = all(graph.users[x] == [pointwise] for x in parts)
+    return parts[0].operands[0] if alike and private else None
+
+
+def has_constant_weights(node: Node) -> bool:
+    if node.op != "linear":
+        return False
+    _, weight, bias, _, scale = node.inputs
+    return all(x is None or x.op == "constant" for x in (weight, bias, scale))
+
+
+def merge_gates(graph: Graph) -> Graph:
+    """The same results, with each gate and linear part as `part`s of one interleaved linear.
+
+    No code is requantized: each row keeps the scale that it had.
+    """
+
+    def replace(old: Node, new: Node) -> Node:
+        if old.op != "pointwise" or len(old.inputs) != 2:
+            return new
+        if source := packed_source(graph, old):
+            linears, packing = new.operands[0].operands, new.operands[0].attrs["packing"]
+            private = len(graph.users[source]) == 2
+        else:
+            linears, packing = new.operands, GATE_FIRST
+            private = all(graph.users[x] == [old] for x in old.operands) and _alike(*linears)
+        if not private or not all(map(has_constant_weights, linears)):
+            return new
+        merged, packing = _interleaved(linears, packing)
+        attrs = ({"packing": packing, "gate": gate} for gate in (True, False))
+        parts = [Node.of("part", [merged], part, new.path) for part in attrs]
+        return Node.of(new.op, parts, new.attrs, new.path)
+
+    return graph.rewrite(replace)
+
+
+def _alike(a: Node, b: Node) -> bool:
+    """Whether two linears differ only in the values of their weights."""
+
+    def key(x: Node) -> object:
+        return x.inputs[0], x.inputs[3], x.inputs[2] is None, x.shape, x.attrs
+
+    return a is not b and a.op == b.op == "linear" and key(a) == key(b)
+
+
+def _interleaved(linears: list[Node], packing: Packing) -> tuple[Node, Packing]:
+    """One linear for these, whose rows, one after another, are packed as `packing` says."""
+    first, format = linears[0], linears[0].attrs["weight_format"]
+    channels = sum(linear.shape[-1] for linear in linears) // 2
+    in_blocks = format == FP8_128X128 and channels % 128 == (packing.interleave or 0) % 128 == 0
+    wanted = Packing(True, 128 if in_blocks else 1 if channels % 8 else 8)
+    if packing == wanted and (format is None or format.rows == 1 or in_blocks):
+        return first, wanted
+    rows = torch.arange(2 * channels)
+    order = wanted.pack(packing.part(rows, gate=True), packing.part(rows, gate=False))
+
+    def gathered(values: list[torch.Tensor], index: torch.Tensor) -> Node:
+        raw = values[0].dtype if values[0].itemsize > 1 else torch.uint8  # FP8 has no indexing
+        merged = values[0].new_empty((len(index), *values[0].shape[1:]))
+        places = index.argsort().to(merged.device).chunk(len(values))
+        for value, place in zip(values, places, strict=True):
+            merged.view(raw)[place] = value.view(raw)
+        return Node.constant(merged, first.path)
+
+    columns = zip(*(linear.inputs for linear in linears), strict=True)
+    _, weights, biases, _, scales = ([x.attrs.get("value") for x in c if x] for c in columns)
+    scale = None
+    if in_blocks:
+        scale = gathered(scales, order[::128] // 128)
+    elif format is not None:
+        pairs = zip(weights, scales, strict=True)
+        by_row = [with_row_scales(Quantized(codes, scale, format)) for codes, scale in pairs]
+        scale, format = gathered([matrix.scale for matrix in by_row], order), by_row[0].format
+    bias = gathered(biases, order) if biases else None
+    inputs = first.inputs[0], gathered(weights, order), bias, first.inputs[3], scale
+    path = ", ".join(linear.path for linear in linears)
+    return Node.of("linear", inputs, {**first.attrs, "weight_format": format}, path), wanted

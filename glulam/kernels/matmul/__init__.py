@@ -1,0 +1,1 @@
+"""The linear map, with its bias, activation and the next quantization as the epilogue."""
