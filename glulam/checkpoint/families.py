@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from glulam.checkpoint.files import Config
+from glulam.checkpoint.files import Config, section
 from glulam.errors import CheckpointError
 
 ACTIVATIONS = {
@@ -29,6 +29,14 @@ ACTIVATIONS = {
 }
 """transformers' names for activations, and ours."""
 
+_GATED = {
+    "gelu": "geglu",
+    "quick_gelu": "qgeglu",
+    "relu": "reglu",
+    "sigmoid": "glu",
+    "silu": "swiglu",
+    "squared-relu": "sreglu",
+}
 _NOT_TEXT = re.compile(r"(^|\.)(vision|visual|audio|mtp)")
 
 
@@ -53,16 +61,28 @@ class Family:
     transposed: bool = False
     others: tuple[str, ...] = ()
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of our layer."""
+        return {"layout": "gate_first"} if self.packed else {}
+
     def hidden_act(self, config: Config) -> str:
         """Our name for the activation."""
         name = config.get(self.activation_key, self.activation)
         known = {**ACTIVATIONS, **self.renamed}
+        if self.packed:
+            known = {theirs: _GATED[ours] for theirs, ours in known.items() if ours in _GATED}
         if not isinstance(name, str) or name not in known:
             raise CheckpointError(
                 f"{self.activation_key} is {name!r}, which glulam does not implement; "
                 f"it has {', '.join(sorted(known))}"
             )
         return known[name]
+
+    def strangers(self, names: Iterable[str]) -> list[str]:
+        """Which of these names, given from the block down, are in it and not of its linears."""
+        known = tuple(f"{child}." for child in (*self.linears.values(), *self.others))
+        return [name for name in names if not name.startswith(known)]
 
     def blocks(self, names: Iterable[str]) -> dict[int, str]:
         """The path of each layer's block, among these names of tensors or modules.
@@ -75,6 +95,8 @@ class Family:
         for match in filter(None, map(pattern.match, names)):
             if not _NOT_TEXT.search(match[2] or ""):
                 stacks.setdefault(match[2] or "", {})[int(match[3])] = match[1]
+        if not stacks:
+            raise CheckpointError(f"no MLP was found: no path ends like {self.block}")
         if len({stack.replace("decoder.", "encoder.") for stack in stacks}) > 1:
             raise CheckpointError(f"there are several stacks of layers: {', '.join(stacks)}")
         blocks: dict[int, str] = {}
@@ -84,10 +106,9 @@ class Family:
         return blocks
 
 
-_QWEN = Family({"fc": "gate_proj", "gate": "up_proj", "proj": "down_proj"})
-_LLAMA = replace(_QWEN, bias="mlp_bias")
-_GEMMA = replace(_QWEN, activation="gelu_pytorch_tanh", renamed={"gelu": "gelu"})
-_GEMMA2 = replace(_GEMMA, activation_key="hidden_activation")
+_LLAMA = Family({"fc": "gate_proj", "gate": "up_proj", "proj": "down_proj"}, bias="mlp_bias")
+_GEMMA = replace(_LLAMA, activation="gelu_pytorch_tanh", renamed={"gelu": "gelu"})
+_GEMMA2 = replace(_GEMMA, activation_key="hidden_activation", renamed={})
 _PHI3 = Family({"fc": "gate_up_proj", "proj": "down_proj"}, packed=True)
 _NEMOTRON = Family({"fc": "up_proj", "proj": "down_proj"}, activation="relu2", bias="mlp_bias")
 _GPT2 = Family(
@@ -119,12 +140,11 @@ _T5 = Family(
 FAMILIES = {
     model_type: family
     for model_types, family in (
-        ("llama smollm3 granite", _LLAMA),
-        ("mistral ministral qwen2 qwen3 olmo2", _QWEN),
-        ("qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen3_vl_text qwen3_5_text", _QWEN),
-        ("glm4_moe qwen2_moe qwen3_moe deepseek_v3", _QWEN),  # their dense layers
+        ("llama smollm3 granite mistral ministral ministral3 qwen2 qwen3 olmo2", _LLAMA),
+        ("qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen3_vl_text qwen3_5_text", _LLAMA),
+        ("glm4_moe qwen2_moe qwen3_moe deepseek_v3", _LLAMA),  # their dense layers
         ("gemma", _GEMMA),
-        ("gemma2 gemma3_text", _GEMMA2),
+        ("gemma2 gemma3 gemma3_text", _GEMMA2),
         ("phi3 glm glm4", _PHI3),
         ("nemotron", _NEMOTRON),
         ("gpt2", _GPT2),
@@ -135,17 +155,28 @@ FAMILIES = {
 }
 
 
+def refuse_strangers(block: str, names: Collection[str]) -> None:
+    """Refuse a block that holds more than our MLP would compute with."""
+    if not names:
+        return
+    listed = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
+    if any("experts" in name for name in names):
+        raise CheckpointError(f"{block} is a mixture of experts ({listed}); choose a dense layer")
+    raise CheckpointError(
+        f"{block} holds tensors that its config does not explain, or that glulam does not "
+        f"implement: {listed}"
+    )
+
+
 def text_config(config: Config) -> Config:
     """The settings of the text model, which a multimodal one nests under `text_config`."""
-    nested = config.get("text_config", {})
-    if not isinstance(nested, dict):
-        raise CheckpointError(f"text_config must be an object, not {nested!r}")
-    return {key: value for key, value in (*config.items(), *nested.items()) if value is not None}
+    settings = *config.items(), *section(config, "text_config").items()
+    return {key: value for key, value in settings if value is not None}
 
 
 def family_of(config: Config) -> Family:
     """The family of a text model's config."""
-    model_type: Any = config.get("model_type")
+    model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(
             f"model_type is {model_type!r}, whose MLP glulam does not implement; "

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,6 +24,32 @@ class HubUnreachableError(CheckpointError):
     """A file is needed that is not in the local cache, and the hub does not answer."""
 
 
+@contextmanager
+def naming(location: Location) -> Iterator[None]:
+    """Put the checkpoint's name in front of every complaint about it."""
+    try:
+        yield
+    except CheckpointError as error:
+        error.layer = os.fspath(location)
+        raise
+
+
+def size_in(config: Config, key: str) -> int | None:
+    """A config's positive whole number, if it is set."""
+    size = config.get(key)
+    if size is not None and (type(size) not in (int, float) or not size >= 1 or size % 1):
+        raise CheckpointError(f"{key} must be a positive whole number, not {size!r}")
+    return size and int(size)
+
+
+def section(config: Config, key: str) -> Config:
+    """An object inside a config; empty if it is unset."""
+    found = config.get(key, {})
+    if not isinstance(found, dict):
+        raise CheckpointError(f"{key} must be an object, not {found!r}")
+    return found
+
+
 class Files:
     """The files of one checkpoint. `offline` is why the hub does not answer, if it does not."""
 
@@ -37,14 +65,11 @@ class Files:
         if self.folder:
             return
         if path.exists():
-            raise self.error(f"this is a file; pass the folder that holds it and its {CONFIG}")
+            raise CheckpointError(f"this is a file; pass the folder that holds it and its {CONFIG}")
         if not isinstance(location, str) or not _HUB_ID.fullmatch(location):
-            raise self.error("there is no such folder")
+            raise CheckpointError("there is no such folder")
         self._hub = require("huggingface_hub", f"fetching {self.name}", "'glulam[hf]'")
         self.offline = self._probe()
-
-    def error(self, message: str) -> CheckpointError:
-        return CheckpointError(f"{self.name}: {message}")
 
     def _probe(self) -> str:
         """Ask the hub once. Its own downloads retry for a long time before they give up."""
@@ -52,7 +77,7 @@ class Files:
             url = self._hub.hf_hub_url(self.name, CONFIG)
             self._hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
         except self._hub.errors.HFValidationError as error:
-            raise self.error("there is no such folder, and it is not a hub id") from error
+            raise CheckpointError("there is no such folder, and it is not a hub id") from error
         except Exception as error:  # the HTTP library, and so its errors, vary with the version
             if _status(error) not in (401, 403, 404):
                 return str(error) or type(error).__name__
@@ -67,25 +92,25 @@ class Files:
             return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(self._hub.hf_hub_download(self.name, name))
-        except self._hub.errors.RemoteEntryNotFoundError:
-            return None
         except Exception as error:
             status = _status(error) or _status(error.__cause__)
+            if status == 404 and name != CONFIG:
+                return None
             if status in (401, 403, 404):
-                raise self.error(
+                raise CheckpointError(
                     f"there is no such folder, and the hub answers {status} for {name}; check the "
                     "name, and for a gated or private model run `hf auth login`"
                 ) from error
-            raise HubUnreachableError(f"{self.name}: cannot fetch {name} ({error})") from error
+            raise HubUnreachableError(f"cannot fetch {name} ({error})") from error
 
     def missing(self, what: str, remedy: str = "") -> CheckpointError:
         """The error for a file that `find` did not find."""
         if self.offline:
             return HubUnreachableError(
-                f"{self.name}: the hub cannot be reached ({self.offline}), and {what} is not in "
+                f"the hub cannot be reached ({self.offline}), and {what} is not in "
                 "the local cache; connect to the network, or pass a folder"
             )
-        return self.error(f"{what} is missing{remedy and '; '}{remedy}")
+        return CheckpointError(f"{what} is missing{remedy and '; '}{remedy}")
 
     def path(self, name: str) -> Path:
         """Like `find`, for a file that must be there."""
@@ -98,9 +123,9 @@ class Files:
         try:
             config = json.loads(self.path(name).read_bytes(), object_hook=_without_nulls)
         except (OSError, UnicodeError, json.JSONDecodeError) as error:
-            raise self.error(f"{name} cannot be read as JSON ({error})") from error
+            raise CheckpointError(f"{name} cannot be read as JSON ({error})") from error
         if not isinstance(config, dict):
-            raise self.error(f"{name} must hold a JSON object, not a {type(config).__name__}")
+            raise CheckpointError(f"{name} must hold a JSON object, not a {type(config).__name__}")
         return config
 
 

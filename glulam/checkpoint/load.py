@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from glulam.checkpoint.assemble import Blueprint
-from glulam.checkpoint.families import family_of, text_config
-from glulam.checkpoint.files import Files, Location
-from glulam.checkpoint.tensors import Tensors
+from glulam.checkpoint.files import Files, Location, naming
+from glulam.checkpoint.huggingface import HuggingFaceCheckpoint
+from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.dtypes import DTypeLike, as_float_dtype
+from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
 
@@ -14,19 +14,30 @@ from glulam.mapping import Mapping
 def load_mlp(
     model: Location, layer: int = 0, dtype: DTypeLike = None, mapping: Mapping | None = None
 ) -> MLP:
-    """The MLP of one layer of `model`, a hub id or a folder."""
-    files = Files(model)
-    config = text_config(files.config())
-    family, tensors = family_of(config), Tensors(files)
-    blocks = family.blocks(tensors)
-    if layer not in blocks:
-        raise files.error(f"there is no layer {layer!r}; choose from 0 to {max(blocks)}")
-    whole = {
-        ours: {"weight": tensors[f"{blocks[layer]}.{theirs}.weight"]}
-        for ours, theirs in family.linears.items()
-    }
-    proj = whole["proj"]["weight"]
-    kept = as_float_dtype(proj.dtype if dtype is None else dtype)
-    hidden, ffn = proj.shape
-    act = family.hidden_act(config)
-    return Blueprint(hidden, ffn, act, kept, dict.fromkeys(whole), False).filled(whole, mapping)
+    """The MLP of one layer of `model`: a hub id, or a Hugging Face or TensorRT-LLM folder.
+
+    It keeps the checkpoint's float dtype unless given another, and a quantized checkpoint's codes
+    and scales. With a `mapping`, only that rank's part is read. A decoder's layers are numbered
+    after its encoder's.
+    """
+    kept = None if dtype is None else as_float_dtype(dtype)
+    if not isinstance(mapping, Mapping | None):
+        raise ArgumentError(f"mapping must be a glulam.Mapping, not {mapping!r}")
+    with naming(model):
+        checkpoint = open_checkpoint(model)
+        return checkpoint.read(check_layer(layer, checkpoint.layers), kept, mapping)
+
+
+def open_checkpoint(location: Location) -> HuggingFaceCheckpoint | TensorRTLLMCheckpoint:
+    files = Files(location)
+    config = files.config()
+    sharded = "mapping" in config or ("architecture" in config and "model_type" not in config)
+    return (TensorRTLLMCheckpoint if sharded else HuggingFaceCheckpoint)(files, config)
+
+
+def check_layer(layer: int, layers: int) -> int:
+    if not hasattr(layer, "__index__") or not 0 <= layer < layers:
+        raise CheckpointError(
+            f"there is no layer {layer!r}; it has {layers}, so choose from 0 to {layers - 1}"
+        )
+    return int(layer)

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from glulam.checkpoint.families import family_of, text_config
-from glulam.checkpoint.files import Files, Location
+from glulam.checkpoint.files import Files, Location, naming
+from glulam.checkpoint.load import check_layer
+from glulam.checkpoint.sites import sites_of
 from glulam.checkpoint.tensors import Tensors
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError, require
-from glulam.transforms.calibrate import run_batch, watching
+from glulam.transforms.calibrate import evaluating, run_batch, watching
 
 WINDOW = 512
 """The tokens in one batch, which every family's positions can hold."""
@@ -27,24 +29,8 @@ class Pretrained:
     """`model`, a transformers model on the CPU, with its `tokenizer`."""
 
     def __init__(self, location: Location, dtype: DTypeLike = "float32") -> None:
-        self._files = files = Files(location)
-        settings = text_config(files.config())
-        self._family = family_of(settings)
-        for _ in Tensors(files).values():  # refuses pickles and damaged files, in our words
-            pass
-        transformers = require("transformers", "running a whole model", "'glulam[hf]'")
-        source, local = files.folder or files.name, {"local_files_only": bool(files.offline)}
-        try:
-            with _quiet(transformers.logging):
-                config = transformers.AutoConfig.from_pretrained(source, **local)
-                self.tokenizer = transformers.AutoTokenizer.from_pretrained(source, **local)
-                self.model = _auto_class(transformers, config).from_pretrained(
-                    source, dtype=as_float_dtype(dtype), use_safetensors=True, **local
-                )
-        except (OSError, ValueError, ImportError) as error:
-            if files.offline:
-                raise files.missing("the tokenizer") from error
-            raise files.error(f"transformers cannot load it: {error}") from error
+        with naming(location):
+            self.model, self.tokenizer = _load(Files(location), as_float_dtype(dtype))
 
     def batches(self, text: str, tokens: int) -> list[dict[str, Any]]:
         """The first `tokens` tokens of `text`, or all if it has fewer, as the model's keywords."""
@@ -57,21 +43,48 @@ class Pretrained:
 
     def mlp_inputs(self, layer: int, text: str, tokens: int = WINDOW) -> torch.Tensor:
         """What the MLP of `layer` is given for the first `tokens` tokens of `text`: [tokens, H]."""
-        blocks = self._family.blocks(name for name, _ in self.model.named_modules())
-        if layer not in blocks:
-            raise CheckpointError(f"there is no layer {layer!r}; choose from 0 to {max(blocks)}")
-        fc = self.model.get_submodule(f"{blocks[layer]}.{self._family.linears['fc']}")
+        sites = sites_of(self.model)
+        fc = self.model.get_submodule(sites[check_layer(layer, len(sites))].paths["fc"])
         seen = []
 
         def observe(name: str, x: torch.Tensor) -> None:
             seen.append(x.flatten(0, -2))
             raise _SeenEnough
 
-        with watching({"fc": fc}, observe):
+        with evaluating(self.model), watching({"fc": fc}, observe):
             for batch in self.batches(text, tokens):
                 with suppress(_SeenEnough):
                     run_batch(self.model, batch)
         return torch.cat(seen)
+
+
+def _load(files: Files, dtype: torch.dtype) -> tuple[Any, Any]:
+    settings = files.config()
+    family_of(text_config(settings))
+    for _ in Tensors(files).values():  # refuses pickles and damaged files, in our words
+        pass
+    transformers = require("transformers", "running a whole model", "'glulam[hf]'")
+    source, local = files.folder or files.name, {"local_files_only": bool(files.offline)}
+    try:
+        with _quiet(transformers.logging):
+            # From our reading of the file, since transformers refuses a byte-order mark.
+            config = transformers.AutoConfig.for_model(**settings)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, config=config, **local)
+            model, found = _auto_class(transformers, config).from_pretrained(
+                source,
+                config=config,
+                dtype=dtype,
+                use_safetensors=True,
+                output_loading_info=True,
+                **local,
+            )
+    except Exception as error:  # transformers raises many kinds for a bad checkpoint
+        if files.offline:
+            raise files.missing("the tokenizer") from error
+        raise CheckpointError(f"transformers cannot load it: {error}") from error
+    if missing := sorted(name for name in found["missing_keys"] if "pooler" not in name):
+        raise CheckpointError(f"the tensor {missing[0]} is missing")
+    return model, tokenizer
 
 
 def _auto_class(transformers: Any, config: Any) -> Any:
@@ -85,11 +98,13 @@ def _auto_class(transformers: Any, config: Any) -> Any:
 
 @contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    """Keep transformers' progress bars off the screen, where each rank would draw its own."""
-    shown = logging.is_progress_bar_enabled()
+    """Keep transformers' progress bars and notes off the screen, where each rank would draw."""
+    shown, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
     logging.disable_progress_bar()
+    logging.set_verbosity_error()
     try:
         yield
     finally:
+        logging.set_verbosity(verbosity)
         if shown:
             logging.enable_progress_bar()

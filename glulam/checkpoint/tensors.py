@@ -120,8 +120,11 @@ class Tensors(Mapping[str, Stored]):
     def __getitem__(self, name: str) -> Stored:
         header = self._header(self._homes[name])
         if name not in header:
-            raise self._files.error(f"{name} is missing from {self._homes[name]}, despite {INDEX}")
+            raise CheckpointError(f"{name} is missing from {self._homes[name]}, despite {INDEX}")
         return header[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._homes
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._homes)
@@ -133,12 +136,12 @@ class Tensors(Mapping[str, Stored]):
 def _weight_map(files: Files) -> dict[str, str]:
     homes = files.config(INDEX).get("weight_map")
     if not isinstance(homes, dict):
-        raise files.error(f"{INDEX} has no weight_map")
+        raise CheckpointError(f"{INDEX} has no weight_map")
     for file in homes.values():
         if (
             not isinstance(file, str)
             or PurePath(file).is_absolute()
             or ".." in PurePath(file).parts
         ):
-            raise files.error(f"{INDEX} names {file!r}, which is not a file of this checkpoint")
+            raise CheckpointError(f"{INDEX} names {file!r}, which is not a file of this checkpoint")
     return homes

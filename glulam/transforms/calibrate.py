@@ -13,6 +13,9 @@ from glulam.distributed import collectives, mpi
 from glulam.errors import ArgumentError
 from glulam.layers.sharded import ShardedLinear
 
+SAMPLE_TOKENS = 512
+"""The most tokens that are kept of a layer's inputs, to measure its error on."""
+
 
 @contextmanager
 def watching(
@@ -31,13 +34,27 @@ def watching(
         yield
 
 
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Run without gradients, dropout or updates to running statistics, then restore each mode."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
 def run_batch(model: torch.nn.Module, batch: Any) -> None:
     """A batch is a tensor, a tuple of arguments, or a dict of keywords as a tokenizer gives."""
-    with torch.no_grad():
-        if isinstance(batch, Mapping):
-            model(**batch)
-        else:
-            model(*batch if isinstance(batch, tuple | list) else (batch,))
+    if isinstance(batch, Mapping):
+        model(**batch)
+    elif isinstance(batch, str):
+        raise ArgumentError("calibration takes the model's inputs, not text; tokenize it first")
+    else:
+        model(*batch if isinstance(batch, tuple | list) else (batch,))
 
 
 def tp_rank(linear: ShardedLinear) -> int:
@@ -54,32 +71,49 @@ def tp_rank(linear: ShardedLinear) -> int:
     return group.index(rank)
 
 
-def input_maxima(
-    model: torch.nn.Module, linears: Mapping[str, ShardedLinear], batches: Iterable[Any]
-) -> dict[str, torch.Tensor]:
-    """The largest magnitude that each linear is given, over all batches and its whole group."""
-    maxima = {name: torch.tensor([-1.0], device=x.weight.device) for name, x in linears.items()}
+class Observer:
+    """What one linear was given: the largest magnitude, and an even `sample` of the tokens."""
 
-    def observe(name: str, x: torch.Tensor) -> None:
-        linear = linears[name]
-        if linear._axis == 1:  # an activation need not be zero on padding
-            x = x[..., : linear._split.real_channels(tp_rank(linear))]
+    def __init__(self, linear: torch.nn.Module, keep_sample: bool) -> None:
+        self.linear = linear
+        self.sample: torch.Tensor | None = None
+        self._keep_sample, self._stride = keep_sample, 1
+        self._largest = torch.tensor([-1.0], device=next(linear.parameters()).device)
+
+    def add(self, x: torch.Tensor) -> None:
+        if not isinstance(x, torch.Tensor) or x.numel() == 0 or x.device != self._largest.device:
+            return  # nothing to see, or an input that the layer is about to refuse
+        if self._keep_sample:
+            tokens = x.reshape(-1, x.shape[-1])[:: self._stride]
+            sample = tokens if self.sample is None else torch.cat([self.sample, tokens])
+            while len(sample) > SAMPLE_TOKENS:
+                sample, self._stride = sample[::2], self._stride * 2
+            self.sample = sample.clone()
+        if isinstance(self.linear, ShardedLinear) and self.linear._axis == 1:
+            # An activation need not be zero on padding.
+            x = x[..., : self.linear._split.real_channels(tp_rank(self.linear))]
         if x.numel():
-            maxima[name] = torch.maximum(maxima[name], x.abs().max().float())
+            self._largest = torch.maximum(self._largest, x.abs().max().float())
 
-    with watching(linears, observe):
-        for batch in batches:
+    def maximum(self, name: str) -> torch.Tensor:
+        """The largest magnitude over the linear's whole group, if a scale can come from it."""
+        largest = self._largest
+        if isinstance(self.linear, ShardedLinear) and self.linear.tp_size > 1:
+            largest = collectives.all_gather(largest, tuple(self.linear.tp_group or ())).amax(0)
+        if 0 < (value := largest.item()) < torch.inf:
+            return largest
+        fault = "no data" if value < 0 else "only zeros" if value == 0 else f"a non-finite {value}"
+        raise ArgumentError(
+            f"calibration gave {name or type(self.linear).__name__} {fault}; "
+            "pass batches of real, finite inputs"
+        )
+
+
+def calibrate(
+    model: torch.nn.Module, observers: Mapping[str, Observer], batches: Iterable[Any]
+) -> None:
+    """Show `observers` what their linears are given for these batches, or for one batch."""
+    linears = {name: observer.linear for name, observer in observers.items()}
+    with evaluating(model), watching(linears, lambda name, x: observers[name].add(x)):
+        for batch in [batches] if isinstance(batches, torch.Tensor | Mapping) else batches:
             run_batch(model, batch)
-    for name, linear in linears.items():
-        if linear.tp_size > 1:
-            maxima[name] = collectives.all_gather(maxima[name], tuple(linear.tp_group or ())).amax(
-                0
-            )
-        _check(name or type(linear).__name__, maxima[name].item())
-    return maxima
-
-
-def _check(name: str, maximum: float) -> None:
-    if not 0 < maximum < torch.inf:
-        fault = "no data" if maximum < 0 else "only zeros" if maximum == 0 else str(maximum)
-        raise ArgumentError(f"calibration gave {name} {fault}; pass batches of real, finite inputs")

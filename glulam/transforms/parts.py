@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from glulam.distributed import collectives
+from glulam.errors import ArgumentError
 from glulam.layers.sharded import WEIGHT_SCALE, ShardedLinear
 
 
-def _division(linear: ShardedLinear, name: str) -> tuple[int, int] | None:
+def division(linear: ShardedLinear, name: str) -> tuple[int, int] | None:
     """The divided axis of a parameter and the channels that one entry covers; None if whole."""
     axis, format = linear._axis, linear._format
     if name == "weight" or (name == "bias" and axis == 0):
@@ -40,9 +41,9 @@ def take(linear: ShardedLinear, whole: Mapping[str, Any], rank: int) -> None:
         source = whole[name]
         if name == WEIGHT_SCALE and (rows := _rows_per_scale(linear)) > 1:
             source = source[:].repeat_interleave(rows, 0)[: linear._split.size]
-        if division := _division(linear, name):
+        if divided := division(linear, name):
             one = 127 if parameter.dtype == torch.uint8 else 1
-            axis, block = division
+            axis, block = divided
             part = linear._split.take(source, axis, rank, block, one if name == WEIGHT_SCALE else 0)
         else:
             part = source[:].detach().clone()
@@ -56,8 +57,13 @@ def join(
     whole = {}
     for name, first in parts[0].items():
         whole[name] = first
-        if linear.tp_size > 1 and (division := _division(linear, name)):
-            whole[name] = linear._split.join([part[name] for part in parts], *division)
+        if linear.tp_size > 1 and (divided := division(linear, name)):
+            whole[name] = linear._split.join([part[name] for part in parts], *divided)
+        elif not all(torch.equal(part[name], first) for part in parts[1:]):
+            raise ArgumentError(
+                f"the ranks disagree on {name}, so their parts are not of one layer; "
+                f"it can only be used at tp_size={linear.tp_size}"
+            )
     if (rows := _rows_per_scale(linear)) > 1:
         whole[WEIGHT_SCALE] = whole[WEIGHT_SCALE][::rows]
     return whole
@@ -69,5 +75,6 @@ def gather(linear: ShardedLinear) -> dict[str, torch.Tensor]:
     if linear.tp_size == 1:
         return mine
     group = tuple(linear.tp_group or ())
-    stacked = {name: collectives.all_gather(tensor, group) for name, tensor in mine.items()}
-    return join(linear, [{n: s[rank] for n, s in stacked.items()} for rank in range(len(group))])
+    stacked = {n: collectives.all_gather(x, group) for n, x in mine.items() if division(linear, n)}
+    everyone = [{name: x[rank] for name, x in stacked.items()} for rank in range(len(group))]
+    return mine | join(linear, everyone)

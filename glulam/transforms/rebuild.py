@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
 from glulam.distributed.split import Split
+from glulam.errors import ArgumentError
 from glulam.layers.linear import stock_class
 from glulam.layers.mlp import MLP
 from glulam.layers.sharded import ShardedLinear
@@ -26,6 +27,11 @@ class Unit:
     path: str
     module: MLP | ShardedLinear
     linears: dict[str, ShardedLinear]
+
+    @staticmethod
+    def of(mlp: MLP, path: str = "") -> Unit:
+        prefix = f"{path}." if path else ""
+        return Unit(path, mlp, {prefix + name: linear for name, linear in mlp._linears().items()})
 
     def variants(
         self, schemes: Mapping[str, Scheme | None], mapping: RankMapping | None = None
@@ -54,23 +60,30 @@ def _variant(
         variant.mapping, variant.tp_group = mapping, mapping.tp_group
     with torch.device("meta"):
         variant._allocate(split, scheme, linear.bias is not None)
+    if not linear.weight.requires_grad:
+        variant.requires_grad_(False)
     variant.__class__ = stock_class(variant)
     return variant
 
 
-def units(model: torch.nn.Module) -> Iterator[Unit]:
-    """Every MLP of `model`, and every linear that is not part of one."""
+def units(model: torch.nn.Module, purpose: str) -> list[Unit]:
+    """Every MLP of `model`, and every linear that is not part of one. There must be some."""
+    found = []
     claimed: set[torch.nn.Module] = set()
-    for path, module in model.named_modules():
+    for path, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
         if isinstance(module, MLP):
-            prefix = f"{path}." if path else ""
-            linears = {prefix + name: linear for name, linear in module._linears().items()}
-            claimed.update(linears.values())
-            yield Unit(path, module, linears)
+            found.append(Unit.of(module, path))
+            claimed.update(found[-1].linears.values())
         elif isinstance(module, ShardedLinear) and module not in claimed:
-            yield Unit(path, module, {path: module})
+            found.append(Unit(path, module, {path: module}))
+    if not found:
+        raise ArgumentError(
+            f"{type(model).__name__} has no glulam layer to {purpose}; "
+            "for a transformers model use glulam.accelerate"
+        )
+    return found
 
 
-def copy_with(model: M, replacements: Mapping[ShardedLinear, ShardedLinear]) -> M:
+def copy_with(model: M, replacements: Mapping[torch.nn.Module, torch.nn.Module]) -> M:
     """A copy of `model` with these linears replaced. The replaced weights are never copied."""
     return copy.deepcopy(model, {id(old): new for old, new in replacements.items()})

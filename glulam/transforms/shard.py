@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from glulam import logger
 from glulam.errors import ArgumentError
 from glulam.layers.mlp import MLP
@@ -19,14 +21,8 @@ def shard(model: M, mapping: Mapping) -> M:
     """
     if not isinstance(mapping, Mapping):
         raise ArgumentError(f"shard takes a glulam.Mapping, not {mapping!r}")
-    found = list(units(model))
-    if not found:
-        raise ArgumentError(
-            f"{type(model).__name__} has no glulam layer to shard; "
-            "for a transformers model use glulam.accelerate"
-        )
-    replacements = {}
-    for unit in found:
+    replacements: dict[torch.nn.Module, torch.nn.Module] = {}
+    for unit in units(model, "shard"):
         if unit.module.tp_size > 1:
             raise ArgumentError(
                 f"{unit.path or type(model).__name__} is already one of {unit.module.tp_size} "

@@ -1,0 +1,102 @@
+"""Each scheme's rise in perplexity, beside that of plain fake quantization.
+
+    python benchmarks/perplexity.py [MODEL] [--tokens N]
+
+MODEL is of the Llama family. The fake quantization shares no code with glulam: it rounds the
+weights of transformers' own linears in place, and their inputs in a hook.
+"""
+
+import argparse
+import copy
+import platform
+
+import torch
+
+from glulam.checkpoint import accelerate
+from glulam.checkpoint.pretrained import Pretrained
+from glulam.checkpoint.quality import perplexity
+from glulam.checkpoint.texts import calibration_text, checking_text
+
+CALIBRATION_TOKENS = 2048
+ALL = None
+FP8, INT8 = 448.0, 127.0
+
+# The largest code, and the rows and columns that share a scale in a weight and in an input.
+RECIPES = {
+    "fp8": (FP8, (ALL, ALL), "calibrated"),
+    "fp8_rowwise": (FP8, (1, ALL), (1, ALL)),
+    "fp8_block": (FP8, (128, 128), (1, 128)),
+    "mxfp8": (FP8, (1, 32), (1, 32)),
+    "int8": (INT8, (1, ALL), (1, ALL)),
+    "int8_weight_only": (INT8, (1, ALL), None),
+}
+
+
+def rounded(x, scale, largest):
+    codes = (x / scale).clamp(-largest, largest)
+    return (codes.round() if largest == INT8 else codes.to(torch.float8_e4m3fn).float()) * scale
+
+
+def rounded_in_blocks(x, block, largest, power_of_two):
+    matrix = x.reshape(-1, x.shape[-1])
+    height, width = matrix.shape
+    rows, columns = block[0] or height, block[1] or width
+    padded = torch.nn.functional.pad(matrix, (0, -width % columns, 0, -height % rows))
+    tiles = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    scale = tiles.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) / largest
+    if power_of_two:
+        scale = scale.double().log2().ceil().exp2().float()
+    return rounded(tiles, scale, largest).view_as(padded)[:height, :width].reshape(x.shape)
+
+
+def fake_quantize(model, scheme, calibration):
+    largest, weight_block, input_block = RECIPES[scheme]
+    linears = [m for name, m in model.named_modules() if ".mlp." in name and hasattr(m, "weight")]
+    maxima = dict.fromkeys(linears, 0.0)
+
+    def watch(linear, args):
+        maxima[linear] = max(maxima[linear], args[0].abs().max().item())
+
+    def round_input(linear, args):
+        if input_block == "calibrated":
+            return rounded(args[0], maxima[linear] / largest, largest)
+        return rounded_in_blocks(args[0], input_block, largest, scheme == "mxfp8")
+
+    if input_block == "calibrated":
+        hooks = [linear.register_forward_pre_hook(watch) for linear in linears]
+        for batch in calibration:
+            model(**batch)
+        for hook in hooks:
+            hook.remove()
+    for linear in linears:
+        weight = linear.weight
+        weight.copy_(rounded_in_blocks(weight, weight_block, largest, scheme == "mxfp8"))
+        if input_block:
+            linear.register_forward_pre_hook(round_input)
+    return model
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokens", type=int, default=8192)
+    options = parser.parse_args()
+    source = Pretrained(options.model)
+    batches = source.batches(checking_text().content, options.tokens)
+    calibration = source.batches(calibration_text().content, CALIBRATION_TOKENS)
+    tokens = sum(batch["input_ids"].numel() for batch in batches)
+    base = perplexity(source.model, batches)
+    print(f"{tokens} tokens of {checking_text().name}, Python {platform.python_version()}")
+    print(f"float32 perplexity: {base:.3f}\n")
+    print("| Scheme | Perplexity | Rise | Rise with plain fake quantization |\n|---|---|---|---|")
+    for scheme, recipe in RECIPES.items():
+        needed = calibration if "calibrated" in recipe else None
+        ours = perplexity(accelerate(copy.deepcopy(source.model), scheme, needed), batches)
+        plain = perplexity(fake_quantize(copy.deepcopy(source.model), scheme, needed), batches)
+        rises = f"{ours / base - 1:+.2%} | {plain / base - 1:+.2%}"
+        print(f"| `{scheme}` | {ours:.3f} | {rises} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""What a scheme costs a whole model: each layer's error, and perplexity before and after."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from glulam.checkpoint.sites import sites_of
+from glulam.checkpoint.swap import accelerate
+from glulam.quantization.schemes import SchemeLike
+from glulam.transforms.calibrate import Observer, evaluating, watching
+from glulam.transforms.report import relative_error
+
+Batches = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Quality:
+    """`errors` go by each MLP's path. Only a causal language model has perplexities."""
+
+    errors: dict[str, float]
+    before: float | None
+    after: float | None
+
+
+def perplexity(model: Any, batches: Batches) -> float | None:
+    """Run every batch. For a causal language model, e to the mean loss of each next token."""
+    loss, predicted = 0.0, 0
+    causal = model.can_generate() and not model.config.is_encoder_decoder
+    with evaluating(model):
+        for batch in batches:
+            output = model(**batch)
+            if causal:
+                logits, labels = output.logits[:, :-1].flatten(0, 1), batch["input_ids"][:, 1:]
+                losses = torch.nn.functional.cross_entropy(
+                    logits.float(), labels.flatten(), reduction="none"
+                )
+                loss, predicted = loss + losses.double().sum().item(), predicted + len(losses)
+    return math.exp(loss / predicted) if predicted else None
+
+
+def quantize_and_compare(
+    model: torch.nn.Module,
+    scheme: SchemeLike,
+    batches: Batches,
+    calibration: Iterable[Any] | None,
+    exclude: Iterable[str] = (),
+) -> Quality:
+    """Accelerate `model` in `scheme`, and compare it on `batches` with what it was.
+
+    Each layer is given the float model's inputs both times, so that its error is its own.
+    """
+    sites = {site.path: site for site in sites_of(model)}
+    firsts = {path: model.get_submodule(site.paths["fc"]) for path, site in sites.items()}
+    observers = {path: Observer(linear, keep_sample=True) for path, linear in firsts.items()}
+    with watching(firsts, lambda path, x: observers[path].add(x)):
+        before = perplexity(model, batches)
+    samples = {path: seen.sample for path, seen in observers.items() if seen.sample is not None}
+    firsts.clear()  # these hold float weights, which `accelerate` would otherwise not free
+    observers.clear()
+    with evaluating(model):
+        expected = {path: sites[path](x) for path, x in samples.items()}
+        accelerate(model, scheme, calibration, exclude=exclude, report=False)
+        errors = {
+            path: relative_error(sites[path](x), expected[path]) for path, x in samples.items()
+        }
+    return Quality(errors, before, before and perplexity(model, batches))

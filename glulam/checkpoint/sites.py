@@ -1,0 +1,116 @@
+"""The MLPs inside a transformers model: finding them, and putting ours in their place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from glulam.checkpoint.assemble import Blueprint
+from glulam.checkpoint.families import Family, family_of, refuse_strangers, text_config
+from glulam.dtypes import FLOATS, as_float_dtype
+from glulam.errors import ArgumentError, CheckpointError
+from glulam.layers.mlp import MLP
+from glulam.transforms.calibrate import evaluating
+from glulam.transforms.quantize import check_finite
+from glulam.transforms.report import random_tokens, relative_error
+
+
+@dataclass(frozen=True)
+class Site:
+    """One MLP of `model`. It holds no layer, so that a swapped one's weights are freed at once."""
+
+    model: torch.nn.Module
+    path: str
+    family: Family
+    hidden_act: str
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """The paths of transformers' linears, by our names."""
+        return {ours: f"{self.path}.{theirs}" for ours, theirs in self.family.linears.items()}
+
+    @property
+    def linears(self) -> dict[str, Any]:
+        """transformers' linears, by path, with fc first."""
+        return {path: self.model.get_submodule(path) for path in self.paths.values()}
+
+    @property
+    def _owners(self) -> list[str]:
+        """The modules that compute the MLP, one after the other."""
+        if not self.family.others:
+            return [self.path]
+        return [self.paths["fc"].rpartition(".")[0], self.paths["proj"]]
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """What the model computes here, before the swap or after."""
+        for path in self._owners:
+            x = self.model.get_submodule(path)(x)
+        return x
+
+    def install(self, module: torch.nn.Module) -> None:
+        first, *rest = self._owners
+        self.model.set_submodule(first, module.train(self.model.training))
+        for path in rest:
+            self.model.set_submodule(path, torch.nn.Identity())
+
+    def layer(self) -> MLP:
+        """Our MLP, on the same memory where it can be.
+
+        T5 keeps its last linear in float32 to avoid overflow; the whole MLP then works in float32.
+        """
+        theirs = dict(zip(self.paths, self.linears.values(), strict=True))
+        weights = {n: x.weight.T if self.family.transposed else x.weight for n, x in theirs.items()}
+        dtypes = {weight.dtype for weight in weights.values()}
+        dtype = as_float_dtype(dtypes.pop() if len(dtypes) == 1 else torch.float32)
+        hidden_size, ffn_hidden_size = weights["proj"].shape
+        bias, schemes = theirs["proj"].bias is not None, dict.fromkeys(theirs)
+        options = self.family.options
+        blueprint = Blueprint(
+            hidden_size, ffn_hidden_size, self.hidden_act, bias, dtype, schemes, options
+        )
+        mlp = blueprint.empty()
+        for name, linear in mlp._linears().items():
+            linear.weight._adopt(weights[name].detach().contiguous())
+            if linear.bias is not None:
+                linear.bias._adopt(theirs[name].bias.detach())
+            linear.requires_grad_(theirs[name].weight.requires_grad)
+        return mlp
+
+    def check(self) -> None:
+        """Refuse an MLP that holds or computes anything else than ours would."""
+        block = self.model.get_submodule(self.path)
+        plain = {f"{x}.{leaf}" for x in self.family.linears.values() for leaf in ("weight", "bias")}
+        others = tuple(f"{child}." for child in self.family.others)
+        names = [name for name, _ in (*block.named_parameters(), *block.named_buffers())]
+        refuse_strangers(self.path, [n for n in names if not (n in plain or n.startswith(others))])
+        for path, linear in self.linears.items():
+            if linear.weight.dtype not in FLOATS:
+                raise CheckpointError(f"{path} is quantized already; read it with load_mlp")
+            check_finite(path, linear.weight)
+        with evaluating(block):
+            mlp, fc = self.layer(), self.linears[self.paths["fc"]]
+            x = random_tokens(fc.weight, mlp.hidden_size).to(fc.weight.dtype)
+            x = x / fc(x).float().std().clamp(min=1e-3)  # near 0, all activations look alike
+            error = relative_error(mlp(x.to(mlp.dtype)), self(x))
+        if not error <= max(5e-3, 4 * torch.finfo(x.dtype).eps):
+            raise CheckpointError(
+                f"{self.path} differs by {error:.1%} from the {self.hidden_act} MLP that its "
+                "config describes; undo what has changed it (a patch, a hook or an adapter)"
+            )
+
+
+def sites_of(model: Any) -> list[Site]:
+    """Every MLP of a transformers model, in the order in which `load_mlp` numbers them."""
+    if not isinstance(model, torch.nn.Module) or not hasattr(
+        getattr(model, "config", 0), "to_dict"
+    ):
+        raise ArgumentError(
+            f"expected a transformers model, not {type(model).__name__}; "
+            "for glulam's own layers use quantize_model, shard and build"
+        )
+    config = text_config(model.config.to_dict())
+    family = family_of(config)
+    blocks = family.blocks(name for name, _ in model.named_modules())
+    return [Site(model, path, family, family.hidden_act(config)) for path in blocks.values()]

@@ -1,0 +1,165 @@
+"""`accelerate`: a transformers model whose MLPs are ours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, NoReturn, Self
+
+import torch
+
+from glulam.backends.choice import choose_backend
+from glulam.building import build
+from glulam.checkpoint.sites import Site, sites_of
+from glulam.distributed.mpi import mpi_rank, mpi_world_size
+from glulam.dtypes import dtype_name
+from glulam.errors import ArgumentError, ParallelError, installed
+from glulam.layers.mlp import MLP
+from glulam.mapping import Mapping
+from glulam.module import Module
+from glulam.quantization.schemes import Scheme, SchemeLike, as_scheme
+from glulam.runtime.engine import Engine
+from glulam.transforms.quantize import included, observe, quantized_linears
+from glulam.transforms.rebuild import M, Unit, copy_with
+from glulam.transforms.report import Report, layer_error
+from glulam.transforms.shard import shard
+
+
+def accelerate(
+    model: M,
+    scheme: SchemeLike = None,
+    calibration: Iterable[Any] | None = None,
+    mapping: Mapping | None = None,
+    *,
+    exclude: Iterable[str] = (),
+    backend: str | None = None,
+    report: bool | None = None,
+) -> M:
+    """Swap every MLP of a transformers model for ours, in place, and return the model.
+
+    `scheme`, `calibration` (token ids, or a tokenizer's output), `exclude` and `report` are as in
+    `quantize_model`. With a `mapping`, this rank keeps its part of each MLP. On a GPU each MLP
+    becomes an engine, on Triton unless `backend` names another; on a CPU it stays a torch module.
+    A model that is refused is left as it was.
+    """
+    chosen = as_scheme(scheme)
+    sites = sites_of(model)
+    if any(isinstance(module, AcceleratedMLP) for module in model.modules()):
+        raise ArgumentError("the model is accelerated already; load it again to change its scheme")
+    _check_running(mapping)
+    if backend is not None:
+        choose_backend(backend)
+    for site in sites:
+        site.check()
+    wanted = included([path for site in sites for path in site.paths.values()], exclude)
+    layers: Iterable[tuple[Site, MLP]] = ((site, site.layer()) for site in sites)
+    if chosen:
+        layers = _quantized(model, sites, wanted, chosen, calibration, report)
+    for site, mlp in layers:
+        site.install(AcceleratedMLP(shard(mlp, mapping) if mapping else mlp, backend))
+        for module in model.modules() if site is sites[0] else ():
+            if hasattr(module, "save_pretrained"):
+                vars(module)["save_pretrained"] = _refuse_to_save
+    return model
+
+
+def _check_running(mapping: Mapping | None) -> None:
+    if mapping is None:
+        return
+    if not isinstance(mapping, Mapping) or mapping.has_pp():
+        raise ArgumentError(f"mapping must be a glulam.Mapping with pp_size=1, not {mapping!r}")
+    if mapping.has_tp() and (mapping.rank, mapping.world_size) != (mpi_rank(), mpi_world_size()):
+        raise ParallelError(
+            f"the mapping is for rank {mapping.rank} of {mapping.world_size}, but this is rank "
+            f"{mpi_rank()} of {mpi_world_size()}; start `mpirun -n {mapping.world_size}`, and "
+            "pass rank=glulam.mpi_rank()"
+        )
+
+
+def _quantized(
+    model: torch.nn.Module,
+    sites: list[Site],
+    wanted: list[str],
+    scheme: Scheme,
+    calibration: Iterable[Any] | None,
+    report: bool | None,
+) -> Iterable[tuple[Site, MLP]]:
+    """Each site's layer in `scheme`, one at a time, after calibrating on the float model."""
+    maxima, samples = observe(model, (site.linears for site in sites), wanted, scheme, calibration)
+    errors = Report(scheme.name, calibration is not None, report)
+    for site, sample in errors.track(list(zip(sites, samples, strict=True))):
+        mlp = site.layer()
+        own = {name: maxima[path] for name, path in site.paths.items() if path in maxima}
+        if own:
+            original, mlp = mlp, copy_with(mlp, quantized_linears(Unit.of(mlp), scheme, own))
+            errors.add(site.path, layer_error(original, mlp, sample))
+        yield site, mlp
+
+
+def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
+    raise ArgumentError(
+        "transformers could not load an accelerated model's MLPs again; call save_pretrained "
+        "before accelerate, or save the MLPs with glulam.save_checkpoint"
+    )
+
+
+class AcceleratedMLP(Module):
+    """One of our MLPs inside another library's model: either the layer `mlp`, or its `engine`.
+
+    The engine is built once the layer is on a GPU, and the layer is then dropped. What would need
+    the weights after that (moving, casting, `state_dict`) raises.
+    """
+
+    def __init__(self, mlp: MLP, backend: str | None) -> None:
+        super().__init__()
+        self.mlp: MLP | None = mlp
+        self.engine: Engine | None = None
+        if backend or mlp.fc.weight.is_cuda:
+            self._build(mlp, backend)
+
+    def _build(self, mlp: MLP, backend: str | None) -> None:
+        self._device = device = mlp.fc.weight.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            self.engine = build(
+                mlp, backend=backend or ("triton" if installed("triton") else "auto")
+            )
+        del self.mlp
+        self.mlp = None
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        if self.mlp is not None and not self.mlp.fc.weight.is_cuda:
+            return self.mlp(hidden_states.to(self.mlp.dtype))
+        if torch.compiler.is_compiling():  # the engine is compiled already
+            return torch.compiler.disable(self._run_engine)(hidden_states)
+        return self._run_engine(hidden_states)
+
+    def _run_engine(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        if self.mlp is not None:
+            with torch.inference_mode(False), torch.no_grad():
+                self._build(self.mlp, None)
+        engine: Any = self.engine
+        return engine(hidden_states.to(engine.dtype))
+
+    def _apply(self, fn: Callable[..., torch.Tensor], recurse: bool = True) -> Self:
+        if self.engine is not None:
+            probe = fn(torch.empty(0, dtype=self.engine.dtype, device=self._device))
+            if (probe.dtype, probe.device) != (self.engine.dtype, self._device):
+                raise self._refusal(f"become {dtype_name(probe.dtype)} on {probe.device}")
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if self.engine is not None:
+            raise self._refusal("give its weights to state_dict")
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if self.engine is not None:
+            raise self._refusal("take other weights")
+
+    def _refusal(self, what: str) -> ArgumentError:
+        return ArgumentError(
+            f"an accelerated MLP is an engine on {self._device}, which cannot {what}; "
+            "do that before glulam.accelerate"
+        )
+
+    def extra_repr(self) -> str:
+        return repr(self.engine) if self.engine else ""

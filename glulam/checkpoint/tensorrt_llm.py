@@ -1,0 +1,196 @@
+"""TensorRT-LLM checkpoints: config.json and rank<N>.safetensors, read at any TP size."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from glulam.checkpoint.assemble import Blueprint, claim, finish
+from glulam.checkpoint.families import refuse_strangers
+from glulam.checkpoint.files import Config, Files, section, size_in
+from glulam.checkpoint.quantized import Quantization, patterns_in
+from glulam.checkpoint.tensors import Stored, read_header
+from glulam.dtypes import FP8, as_float_dtype
+from glulam.errors import ArgumentError, CheckpointError
+from glulam.layers.mlp import MLP
+from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE, ShardedLinear
+from glulam.mapping import Mapping
+from glulam.quantization.schemes import SCHEMES, Scheme
+from glulam.transforms import parts
+
+ALGOS = {name: str(scheme.algo or name.upper()) for name, scheme in SCHEMES.items()}
+"""Each scheme's `quant_algo`."""
+
+PRODUCER = "glulam"
+OPTIONS = "mlp_options"
+"""Our own key in the config, for an MLP's `layout`, `glu_interleave_size` and `act_params`."""
+
+
+def block_of(layer: int) -> str:
+    return f"transformer.layers.{layer}.mlp"
+
+
+def rank_file(rank: int) -> str:
+    return f"rank{rank}.safetensors"
+
+
+def names_of(path: str, scheme: Scheme | None) -> dict[str, str]:
+    """The names of a linear's tensors, by parameter."""
+    names = {name: f"{path}.{name}" for name in ("weight", "bias", WEIGHT_SCALE, INPUT_SCALE)}
+    if scheme and (scheme.weight.rows, scheme.weight.columns) == (1, None):
+        names[WEIGHT_SCALE] = f"{path}.per_channel_scale"
+    return names
+
+
+class TensorRTLLMCheckpoint:
+    """A checkpoint with `layers` MLPs, each divided among the ranks of one pipeline stage."""
+
+    def __init__(self, files: Files, config: Config) -> None:
+        self._files, self._config = files, config
+        sizes = section(config, "mapping")
+        self._tp, self._pp = (size_in(sizes, key) or 1 for key in ("tp_size", "pp_size"))
+        if size_in(sizes, "world_size") not in (None, self._tp * self._pp):
+            raise CheckpointError(f"world_size must be tp_size times pp_size, not as in {sizes}")
+        for key in ("hidden_size", "hidden_act", "dtype", "num_hidden_layers"):
+            if key not in config:
+                raise CheckpointError(f"config.json has no {key}")
+        self.layers = size_in(config, "num_hidden_layers") or 0
+        self._quantization = _quantization(section(config, "quantization"))
+        self._headers: dict[int, dict[str, Stored]] = {}
+
+    def read(self, layer: int, dtype: torch.dtype | None, mapping: Mapping | None) -> MLP:
+        tp_size, tp_rank = (mapping.tp_size, mapping.tp_rank) if mapping else (1, 0)
+        ranks = [tp_rank] if tp_size == self._tp else range(self._tp)
+        block, files = self._locate(layer, ranks)
+        blueprint = self._blueprint(block, files[0], dtype)
+        saved = blueprint.empty(Mapping(self._tp, tp_size=self._tp))
+        mlp = blueprint.empty(mapping)
+        for name, linear in mlp._linears().items():
+            names, source = names_of(f"{block}.{name}", linear.scheme), saved._linears()[name]
+            pieces = [self._claim(source, names, unclaimed) for unclaimed in files]
+            if tp_size == self._tp:
+                for key, stored in pieces[0].items():
+                    getattr(linear, key)._adopt(stored[:])
+            else:
+                parts.take(linear, _whole(f"{block}.{name}", source, pieces), tp_rank)
+            finish(linear, names)
+        refuse_strangers(block, {name for unclaimed in files for name in unclaimed})
+        return mlp
+
+    def _locate(self, layer: int, ranks: Sequence[int]) -> tuple[str, list[dict[str, Stored]]]:
+        """A layer's block, numbered from the start of its stage, and these ranks' tensors of it."""
+        for first in range(0, self._tp * self._pp, self._tp):
+            stage = Mapping(self._tp * self._pp, first, tp_size=self._tp, pp_size=self._pp)
+            if layer in (held := stage.pp_layers(self.layers)):
+                break
+        block = block_of(held.index(layer))
+        headers = [self._header(first + rank) for rank in ranks]
+        return block, [{n: x for n, x in h.items() if n.startswith(f"{block}.")} for h in headers]
+
+    def _header(self, rank: int) -> dict[str, Stored]:
+        if rank not in self._headers:
+            self._headers[rank] = read_header(self._files.path(rank_file(rank)))
+        return self._headers[rank]
+
+    def _blueprint(
+        self, block: str, stored: dict[str, Stored], dtype: torch.dtype | None
+    ) -> Blueprint:
+        config = self._config
+        known = tuple(f"{block}.{name}." for name in ("fc", "gate", "proj"))
+        refuse_strangers(block, [name for name in stored if not name.startswith(known)])
+        if any("expert" in key and size for key, size in section(config, "moe").items()):
+            raise CheckpointError(f"{block} is a mixture of experts, says the config's moe")
+        schemes = {}
+        for name in ("fc", "gate", "proj"):
+            leaves = {n.rpartition(".")[2] for n in stored if n.startswith(f"{block}.{name}.")}
+            if leaves or name != "gate" or self._needs_gate():
+                has_scale = bool(leaves - {"weight", "bias"})
+                schemes[name] = self._quantization.scheme(f"{block}.{name}", "Linear", has_scale)
+        options = dict(section(config, OPTIONS))
+        if config["hidden_act"] == "gegelu" and "gegelu_limit" in config:
+            options["act_params"] = {"limit": config["gegelu_limit"]}
+        hidden_size = size_in(config, "hidden_size") or 0
+        ffn_hidden_size = size_in(config, "intermediate_size") or 4 * hidden_size
+        bias = bool(config.get("mlp_bias")) or any(name.endswith(".bias") for name in stored)
+        try:
+            dtype = dtype or as_float_dtype(config["dtype"])
+            act = str(config["hidden_act"])
+            blueprint = Blueprint(hidden_size, ffn_hidden_size, act, bias, dtype, schemes, options)
+            blueprint.empty()
+        except (ArgumentError, TypeError) as error:
+            raise CheckpointError(f"config.json describes no MLP of ours: {error}") from error
+        return blueprint
+
+    def _needs_gate(self) -> bool:
+        """Whether the config rules out an MLP of two linears, which would hide a lost tensor."""
+        gated = ("Llama", "Mistral", "Qwen", "Gemma", "Gated")
+        return str(self._config.get("architecture")).startswith(gated) and self._config[
+            "hidden_act"
+        ] in ("silu", "gelu", "gelu_pytorch_tanh")
+
+    def _claim(
+        self, linear: ShardedLinear, names: dict[str, str], unclaimed: dict[str, Stored]
+    ) -> dict[str, Stored]:
+        weight = unclaimed.get(names["weight"])
+        if weight and linear.scheme and weight.dtype == torch.int8:
+            ours = section(self._config, "producer").get("name") == PRODUCER
+            if linear.scheme.weight.dtype == FP8:  # older writers had no FP8 in safetensors
+                unclaimed[weight.name] = replace(weight, type_name="F8_E4M3")
+            elif (
+                not (linear.scheme.activation or ours) and weight.shape[::-1] == linear.weight.shape
+            ):
+                raise CheckpointError(
+                    f"{weight.name} is [in, out], as TensorRT-LLM stores W8A16 codes once it has "
+                    "permuted them for its own kernel; quantize the float checkpoint instead"
+                )
+        return claim(linear, names, unclaimed)
+
+
+def _quantization(settings: Config) -> Quantization:
+    algo = settings.get("quant_algo", "NO_QUANT")
+    if algo == "NO_QUANT":
+        return Quantization()
+    scheme = next((name for name, known in ALGOS.items() if known == algo), None)
+    if scheme is None:
+        raise CheckpointError(
+            f"quant_algo is {algo!r}, which glulam does not read; "
+            f"it reads {', '.join(ALGOS.values())}"
+        )
+    for key in ("has_zero_point", "pre_quant_scale", "clamp_val"):
+        if settings.get(key):
+            raise CheckpointError(f"{key} is {settings[key]}, which glulam does not implement")
+    return Quantization([("*", scheme)], patterns_in(settings, "exclude_modules"))
+
+
+def _whole(path: str, linear: ShardedLinear, pieces: list[dict[str, Stored]]) -> dict[str, object]:
+    """The whole layer's tensors from those of every rank. The weight stays in its files."""
+    small = [{name: x[:] for name, x in piece.items() if name != "weight"} for piece in pieces]
+    try:
+        whole = parts.join(linear, small)
+    except ArgumentError as error:
+        raise CheckpointError(f"in {path}, {error}") from error
+    return {**whole, "weight": _Joined(linear, [piece["weight"] for piece in pieces])}
+
+
+@dataclass(frozen=True)
+class _Joined:
+    """A weight that is spread over the ranks' files, to be sliced along its divided axis."""
+
+    linear: ShardedLinear
+    pieces: list[Stored]
+
+    def __getitem__(self, index: tuple[slice, ...]) -> torch.Tensor:
+        split, axis = self.linear._split, self.linear._axis
+        places = torch.arange(split.ranks * split.local_size).chunk(split.ranks)
+        wanted = split.join(places, 0)[index[axis]].tolist()
+        runs = itertools.groupby(
+            enumerate(wanted), lambda at: (at[1] // split.local_size, at[1] - at[0])
+        )
+        read = [self.pieces[0][*index[:axis], 0:0]]
+        for (rank, _), run in runs:
+            local = [place % split.local_size for _, place in run]
+            read.append(self.pieces[rank][*index[:axis], local[0] : local[-1] + 1])
+        return read[1] if len(read) == 2 else torch.cat(read, axis)

@@ -1,0 +1,84 @@
+"""What quantizing cost each layer, and showing it: a progress bar, a table and warnings."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import torch
+
+from glulam import logger
+from glulam.distributed.mpi import mpi_rank
+from glulam.errors import require
+from glulam.layers.mlp import MLP
+from glulam.layers.sharded import ShardedLinear
+
+T = TypeVar("T")
+
+WARN_ABOVE = 0.15
+_RANDOM_TOKENS = 16
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The norm of the difference over the norm of `expected`; 0 where they are equal."""
+    difference = (actual.double() - expected.double()).norm()
+    return float(difference / expected.double().norm()) if difference else 0.0
+
+
+def random_tokens(like: torch.Tensor, width: int) -> torch.Tensor:
+    """Normal values that are the same on every rank, and leave the global generator alone."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(_RANDOM_TOKENS, width, generator=generator, device="cpu").to(like.device)
+
+
+@torch.no_grad()
+def layer_error(
+    original: MLP | ShardedLinear, quantized: torch.nn.Module, sample: torch.Tensor | None
+) -> float:
+    """The relative error of a layer's output, on `sample` or else on random tokens."""
+    first = original.fc if isinstance(original, MLP) else original
+    x = random_tokens(first.weight, first.in_features) if sample is None else sample
+    x = x.to(first.dtype).nan_to_num(0.0, 0.0, 0.0)
+    # A subclass's own forward may take other arguments.
+    stock = next(cls for cls in type(original).__mro__ if cls.__module__.startswith("glulam."))
+    forward = stock.forward  # type: ignore[attr-defined]
+    return relative_error(forward(quantized, x), forward(original, x))
+
+
+class Report:
+    """Each layer's error. Unless `show` says, it is drawn only for several layers on a terminal."""
+
+    def __init__(self, scheme: str, calibrated: bool, show: bool | None) -> None:
+        self._scheme, self._show = scheme, show
+        self._inputs = "calibration inputs" if calibrated else "random inputs"
+        self._errors: dict[str, float] = {}
+
+    def track(self, layers: Sequence[T]) -> Iterable[T]:
+        """Go through `layers` under a progress bar, and print the table after the last."""
+        terminal = sys.stderr is not None and sys.stderr.isatty()
+        show = terminal and len(layers) > 1 if self._show is None else self._show
+        if not show or mpi_rank():
+            yield from layers
+            return
+        progress = require("rich.progress", "the quantization report")
+        console = require("rich.console", "the quantization report").Console(stderr=True)
+        yield from progress.track(
+            layers, f"Quantizing to {self._scheme}", console=console, transient=True,
+            disable=not terminal,
+        )  # fmt: skip
+        width = max(map(len, ["layer", *self._errors]))
+        console.out(f"{'layer':{width}}  {self._scheme} error on {self._inputs}", style="bold")
+        for name, error in self._errors.items():
+            style = None if error <= WARN_ABOVE else "yellow"
+            console.out(f"{name:{width}}  {error:6.2%}", style=style, highlight=False)
+
+    def add(self, name: str, error: float) -> None:
+        self._errors[name] = error
+        if mpi_rank():
+            return
+        found = f"{name} has an error of {error:.1%} in {self._scheme}, on {self._inputs}"
+        if error <= WARN_ABOVE:
+            logger.info("%s", found)
+        else:
+            logger.warning("%s; exclude it, or choose a scheme with finer scales", found)
