@@ -1,1 +1,6 @@
 """Tensor parallelism: splitting layers, and collectives over MPI and NCCL."""
+
+from glulam.distributed import failures, job
+
+if job.launched():
+    failures.install()

@@ -5,7 +5,12 @@ from __future__ import annotations
 import torch
 
 from glulam.distributed import mpi, nccl
-from glulam.dtypes import working_dtype
+from glulam.dtypes import dtype_name, working_dtype
+from glulam.errors import ArgumentError
+
+
+def _label(operation: str, x: torch.Tensor) -> str:
+    return f"{operation} of {dtype_name(x.dtype)} {list(x.shape)}"
 
 
 def all_gather(x: torch.Tensor, group: tuple[int, ...]) -> torch.Tensor:
@@ -14,16 +19,22 @@ def all_gather(x: torch.Tensor, group: tuple[int, ...]) -> torch.Tensor:
     if x.is_cuda:
         return nccl.communicator(group, x.device).all_gather(x)
     stacked = x.new_empty((len(group), *x.shape))
-    mine, everyone = (t.reshape(-1).view(torch.uint8).numpy() for t in (x, stacked))
-    mpi.communicator(group).Allgather(mine, everyone)
+    with mpi.collective(group, _label("an all-gather", x)) as peers:
+        if x.numel():
+            flat = (t.as_strided((t.numel(),), (1,)) for t in (x, stacked))
+            peers.Allgather(*(t.view(torch.uint8).numpy() for t in flat))
     return stacked
 
 
 def all_reduce(x: torch.Tensor, group: tuple[int, ...]) -> torch.Tensor:
     """The sum of every rank's `x`. On the CPU, 16-bit values are added in float32."""
+    if x.dtype not in nccl.DTYPES:
+        known = ", ".join(map(dtype_name, nccl.DTYPES))
+        raise ArgumentError(f"an all-reduce cannot add {dtype_name(x.dtype)}; cast it to {known}")
     x = x.detach().contiguous()
     if x.is_cuda:
         return nccl.communicator(group, x.device).all_reduce(x)
     total = x.to(working_dtype(x.dtype), copy=True)
-    mpi.communicator(group).Allreduce(mpi.library().IN_PLACE, total.numpy())
+    with mpi.collective(group, _label("an all-reduce", x)) as peers:
+        peers.Allreduce(mpi.library().IN_PLACE, total.numpy())
     return total.to(x.dtype)

@@ -27,3 +27,9 @@ def local_rank() -> int:
     """This process's rank on its host."""
     local = _first(_LOCAL_RANK)
     return launcher_rank() if local is None else local
+
+
+def job_name() -> str:
+    """The same on every rank, and different between jobs that share a launcher's services."""
+    names = ("PMIX_NAMESPACE", "SLURM_JOB_ID")
+    return "-".join(os.environ.get(name, "") for name in names)

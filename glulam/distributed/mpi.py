@@ -3,18 +3,43 @@
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from glulam.distributed.job import launched, local_rank
-from glulam.errors import ParallelError, require
+from glulam.distributed.job import launched, launcher_rank, local_rank
+from glulam.distributed.watchdog import deadline, waiting
+from glulam.errors import DependencyError, ParallelError, require
+
+_LABEL_BYTES = 128
+
+
+def _wait_for_every_rank_to_start_mpi() -> Any:
+    """On a timeout, this function's name in the traceback is the message."""
+    with deadline():
+        return require("mpi4py.MPI", "tensor parallelism")
 
 
 @functools.cache
 def library() -> Any:
     """`mpi4py.MPI`, started."""
-    return require("mpi4py.MPI", "tensor parallelism")
+    try:
+        mpi = sys.modules.get("mpi4py.MPI") or _wait_for_every_rank_to_start_mpi()
+    except RuntimeError as error:
+        raise DependencyError(
+            f"mpi4py finds no MPI library ({error}); install Open MPI, or run `pip install mpich`"
+        ) from error
+    if not mpi.Is_initialized() or mpi.Is_finalized():
+        raise ParallelError("MPI is not running; use glulam between MPI.Init and MPI.Finalize")
+    if mpi.COMM_WORLD.rank != launcher_rank():
+        raise ParallelError(
+            f"the launcher calls this rank {launcher_rank()}, but {mpi.get_vendor()[0]} calls it "
+            f"{mpi.COMM_WORLD.rank}; use the mpirun of the MPI that mpi4py loads"
+        )
+    return mpi
 
 
 def mpi_rank() -> int:
@@ -35,8 +60,8 @@ def rank_device() -> torch.device:
 
 
 @functools.cache
-def communicator(group: tuple[int, ...]) -> Any:
-    """The MPI communicator of `group`. Only the group's own ranks take part in making it."""
+def _communicator(group: tuple[int, ...]) -> Any:
+    """Only the group's own ranks take part in making it."""
     rank, size = mpi_rank(), mpi_world_size()
     if max(group) >= size:
         raise ParallelError(
@@ -49,6 +74,29 @@ def communicator(group: tuple[int, ...]) -> Any:
     return world.Create_group(world.group.Incl(list(group)))
 
 
+@contextmanager
+def collective(group: tuple[int, ...], what: str) -> Iterator[Any]:
+    """The group's communicator, under the watchdog, once all its ranks have come for `what`.
+
+    MPI itself would pair calls that do not match, and then hang or mix their bytes.
+    """
+    label = what.encode()[:_LABEL_BYTES].ljust(_LABEL_BYTES)
+    labels = bytearray(_LABEL_BYTES * len(group))
+    with waiting(what, group):
+        peers = _communicator(group)
+        peers.Allgather(label, labels)
+        for index, rank in enumerate(group):
+            theirs = labels[index * _LABEL_BYTES : (index + 1) * _LABEL_BYTES]
+            if theirs != label:
+                raise ParallelError(
+                    f"rank {mpi_rank()} is in {what}, but rank {rank} is in "
+                    f"{theirs.decode().rstrip()}; every rank must make the same calls, in the "
+                    "same order and on the same shapes"
+                )
+        yield peers
+
+
 def exchange(group: tuple[int, ...], what: str, value: Any) -> list[Any]:
     """Every rank's `value`, which is pickled."""
-    return list(communicator(group).allgather(value))
+    with collective(group, what) as peers:
+        return list(peers.allgather(value))

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import os
 import socket
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from glulam import logger
-from glulam.distributed import mpi
+from glulam.distributed import mpi, watchdog
+from glulam.distributed.beacon import Beacon
 from glulam.errors import DependencyError, ParallelError
 
 _UINT8, _SUM = 1, 0
-_DTYPES = {
+DTYPES = {
     torch.int32: 2,
     torch.int64: 4,
     torch.float16: 6,
@@ -23,6 +27,7 @@ _DTYPES = {
     torch.float64: 8,
     torch.bfloat16: 9,
 }
+_ON_GPU = "a collective on the GPU"
 _CAPSULE_NAME = b"ncclComm_t"  # a capsule keeps a pointer to its name, so this must stay alive
 
 
@@ -54,21 +59,31 @@ def _call(function: str, *arguments: Any) -> None:
 
 
 class Communicator:
-    """One rank's end of an NCCL group. Collectives run on the current CUDA stream."""
+    """One rank's end of an NCCL group. Collectives run on the current CUDA stream.
+
+    It is never destroyed: ncclCommDestroy hangs while a CUDA graph that used it is alive.
+    """
 
     def __init__(self, group: tuple[int, ...], device: torch.device) -> None:
-        peers = mpi.communicator(group)
-        self.size, self.device = len(group), device
-        gpu = socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
-        if len(set(peers.allgather(gpu))) < self.size:
-            _share_gpu()
-        identity = _UniqueId()
-        if peers.rank == 0:
-            _call("ncclGetUniqueId", ctypes.byref(identity))
-        identity = _UniqueId.from_buffer_copy(peers.bcast(bytes(identity)))
+        self.group, self.device = group, device
         self._handle = ctypes.c_void_p()
-        with torch.cuda.device(device):
-            _call("ncclCommInitRank", ctypes.byref(self._handle), self.size, identity, peers.rank)
+        gpu = socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
+        with mpi.collective(group, "the start of NCCL") as peers, torch.cuda.device(device):
+            if len(set(gpus := peers.allgather(gpu))) < len(group):
+                _share_gpu([host for host, _ in gpus])
+            identity = _UniqueId()
+            if peers.rank == 0:
+                _call("ncclGetUniqueId", ctypes.byref(identity))
+            identity = _UniqueId.from_buffer_copy(peers.bcast(bytes(identity)))
+            _call("ncclCommInitRank", ctypes.byref(self._handle), len(group), identity, peers.rank)
+            self._beacon = Beacon(device)
+        watchdog.watch(watchdog.Wait(_ON_GPU, group, self._beacon.stuck))
+        atexit.register(self._finish, os.getpid())
+
+    def _finish(self, owner: int) -> None:
+        """The other ranks need the collectives that this one has queued but not yet run."""
+        if os.getpid() == owner:
+            torch.cuda.synchronize(self.device)
 
     def capsule(self) -> object:
         """The `ncclComm_t`, as TensorRT's `set_communicator` takes it."""
@@ -79,29 +94,50 @@ class Communicator:
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """The sum of every rank's contiguous `x`."""
         total = torch.empty_like(x)
-        self._enqueue("ncclAllReduce", x, total, x.numel(), _DTYPES[x.dtype], _SUM)
+        self._enqueue("ncclAllReduce", x, total, x.numel(), DTYPES[x.dtype], _SUM)
         return total
 
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
         """Every rank's contiguous `x`, stacked on a new first axis."""
-        stacked = x.new_empty((self.size, *x.shape))
+        stacked = x.new_empty((len(self.group), *x.shape))
         self._enqueue("ncclAllGather", x, stacked, x.nbytes, _UINT8)
         return stacked
 
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Put a block that queues collectives under the timeout, on the host and on the GPU."""
+        with watchdog.waiting(_ON_GPU, self.group), self._beacon.lit():
+            yield
+
     def _enqueue(self, function: str, x: torch.Tensor, out: torch.Tensor, *options: int) -> None:
-        stream = torch.cuda.current_stream(self.device).cuda_stream
-        _call(function, x.data_ptr(), out.data_ptr(), *options, self._handle, stream)
+        with torch.cuda.device(self.device), self.watched():
+            stream = torch.cuda.current_stream().cuda_stream
+            _call(function, x.data_ptr(), out.data_ptr(), *options, self._handle, stream)
 
 
-def _share_gpu() -> None:
+def _share_gpu(hosts: Sequence[str]) -> None:
     """NCCL refuses two ranks on one GPU of one host, so each rank names a host of its own."""
-    logger.info("ranks share a GPU: collectives go over loopback, which is right but slow")
-    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank{mpi.mpi_rank()}"
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    host = socket.gethostname()
+    avoidable = hosts.count(host) <= torch.cuda.device_count()
+    (logger.warning if avoidable else logger.info)(
+        "ranks share a GPU: collectives go over sockets, which is right but slow"
+    )
+    os.environ["NCCL_HOSTID"] = f"{host}-rank{mpi.mpi_rank()}"
+    if set(hosts) == {host}:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
 @functools.cache
 def communicator(group: tuple[int, ...], device: torch.device) -> Communicator:
     """The communicator of `group`, which lasts as long as the process."""
     return Communicator(group, device)
+
+
+@contextmanager
+def watched(groups: Iterable[tuple[int, ...]], device: torch.device) -> Iterator[None]:
+    """`Communicator.watched`, for work such as a TensorRT engine's that calls NCCL itself."""
+    with ExitStack() as stack:
+        for group in groups:
+            stack.enter_context(communicator(group, device).watched())
+        yield

@@ -1,0 +1,57 @@
+"""A user's script in which the last rank goes wrong: faulty_job.py FAULT [DEVICE]."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+
+import glulam
+from glulam.distributed.job import launcher_rank
+from glulam.distributed.watchdog import set_timeout
+
+fault, device = [*sys.argv[1:], "cpu"][:2]
+fault, _, moment = fault.partition("@")
+print(f"pid={os.getpid()}", flush=True)
+
+
+def reach(point):
+    if point != (moment or "running") or launcher_rank() != 1:
+        return
+    print(f"fault={time.time()}", flush=True)
+    if fault == "raise":
+        raise ValueError("a bad batch")
+    if fault == "exit":
+        sys.exit(3)
+    if fault == "leave":
+        raise SystemExit(0)
+    if fault == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "stall":
+        time.sleep(100)
+
+
+if fault == "stall" and moment == "start":
+    set_timeout(1)
+reach("start")
+world = glulam.mpi_world_size()
+mapping = glulam.Mapping(world, glulam.mpi_rank(), tp_size=world)
+engine = glulam.build(glulam.shard(glulam.layers.GatedMLP(8, 10, "silu"), mapping), backend="torch")
+x = torch.ones(2, 8, device=device)
+reach("built")
+engine(x).cpu()
+try:
+    sys.exit(5)  # an exit that is caught, as around argparse, ends nothing
+except SystemExit as caught:
+    assert caught.code == 5
+if fault == "stall":
+    set_timeout(1)
+reach("running")
+if fault == "exit":  # a wait that glulam knows nothing of
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Barrier()
+engine(x).cpu()
+print("finished", flush=True)
+sys.exit(0)
