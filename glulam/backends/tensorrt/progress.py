@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from glulam.backends.tensorrt import api
 
-Report: TypeAlias = Callable[[str, float], None]
-"""Takes the name of the present phase, and the share of the whole build that is done."""
+Report: TypeAlias = Callable[[float], None]
+"""Takes the share of the whole build that is done."""
 
 _report: ContextVar[Report | None] = ContextVar("report", default=None)
 
@@ -48,7 +48,7 @@ def monitored(config: Any) -> Iterator[None]:
                 share = 0.0
                 for done, steps in reversed(list(phases.values())):
                     share = min(1.0, (done + share) / steps)
-                report(phase, share)
+                report(share)
             except KeyboardInterrupt as interrupt:
                 interrupts.append(interrupt)
             return not interrupts

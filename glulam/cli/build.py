@@ -1,0 +1,104 @@
+"""`glulam build`: a checkpoint's MLP as an engine folder."""
+
+from __future__ import annotations
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from glulam import building
+from glulam.backends.choice import choose_backend
+from glulam.backends.tensorrt import api
+from glulam.backends.tensorrt.progress import reporting
+from glulam.cli import options, output
+from glulam.cli.source import Source, describe, scheme_name
+from glulam.distributed.job import launched
+from glulam.errors import ArgumentError
+from glulam.layers.mlp import MLP
+from glulam.mapping import Mapping
+from glulam.runtime import saving
+from glulam.runtime.folder import read_config
+from glulam.transforms.shard import shard
+
+
+def build(
+    output_dir: Annotated[
+        Path, typer.Option("--output-dir", "--output_dir", "-o", help="The engine folder to write.")
+    ],
+    checkpoint: Annotated[
+        str | None,
+        typer.Argument(help="A hub id, or a Hugging Face or TensorRT-LLM checkpoint's folder."),
+    ] = None,
+    checkpoint_dir: Annotated[
+        str | None,
+        typer.Option("--checkpoint-dir", "--checkpoint_dir", help="The checkpoint, as an option."),
+    ] = None,
+    layer: options.Layer = None,
+    quant: options.Quant = None,
+    calibration: options.Calibration = None,
+    tp: options.Ranks = None,
+    dtype: options.DType = None,
+    backend: options.Backend = None,
+    max_tokens: Annotated[
+        int, typer.Option("--max-tokens", "--max_num_tokens", min=1, help="The most run at once.")
+    ] = 8192,
+    opt_tokens: Annotated[
+        int | None,
+        typer.Option("--opt-tokens", "--opt_num_tokens", min=1, help="The count to tune for."),
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="How many ranks are built at once.")] = 1,
+    as_json: output.Json = False,
+) -> None:
+    """Build an engine folder from one layer of a checkpoint, with TensorRT if it is installed."""
+    model = checkpoint or checkpoint_dir
+    if not model or (checkpoint and checkpoint_dir):
+        raise ArgumentError("name one checkpoint, as the argument or with --checkpoint_dir")
+    if launched():
+        raise ArgumentError("build writes every rank from one process; start it without mpirun")
+    backend = choose_backend(backend or ("tensorrt" if api.installed_name() else "auto"))
+    source = Source(model, layer or 0, dtype)
+    mlp, ranks = source.quantized(quant, calibration), tp or source.saved_ranks or 1
+    start = time.perf_counter()
+    sizes = write_engine(output_dir, mlp, ranks, backend, max_tokens, opt_tokens, workers)
+    seconds = time.perf_counter() - start
+    if as_json:
+        names = {"model": source.name, "folder": str(output_dir), "backend": backend}
+        figures = {"ranks": ranks, "engine_bytes": sizes, "build_seconds": seconds}
+        output.print_json({**names, "scheme": scheme_name(mlp), **figures})
+        return
+    output.print_facts(
+        {
+            "model": source.name,
+            "layer": describe(mlp),
+            "backend": api.version() if backend == "tensorrt" else backend,
+            "engine": f"{output.sizes(sizes)}, built in {output.duration(seconds)}",
+            "run it": f"{f'mpirun -n {ranks} ' * (ranks > 1)}glulam run {output_dir}",
+        }
+    )
+
+
+def write_engine(
+    folder: Path,
+    mlp: MLP,
+    ranks: int,
+    backend: str,
+    max_tokens: int,
+    opt_tokens: int | None,
+    workers: int = 1,
+) -> list[int]:
+    """Shard `mlp`, build and save every rank, and return the size of each rank's file."""
+    with saving(folder) as draft, output.progress() as bars:
+
+        def build_rank(rank: int) -> None:
+            bar = bars.add_task(f"Building rank {rank} for {backend}", total=1)
+            with reporting(lambda share: bars.update(bar, completed=share)):
+                part = shard(mlp, Mapping(ranks, rank, tp_size=ranks))
+                draft.add(building.build(part, max_tokens, backend, opt_tokens=opt_tokens))
+            bars.update(bar, completed=1)
+
+        with ThreadPoolExecutor(workers) as pool:  # TensorRT builds without the GIL
+            list((pool.map if workers > 1 else map)(build_rank, range(ranks)))
+    return [record.size for record in read_config(folder).ranks]

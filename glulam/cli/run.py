@@ -1,0 +1,110 @@
+"""`glulam run`: an engine folder, or the whole job for a checkpoint."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from glulam.checkpoint import HubUnreachableError
+from glulam.checkpoint.texts import checking_text
+from glulam.cli import options, output
+from glulam.cli.arrays import check_name, read_input, write_tensor
+from glulam.cli.execute import execute
+from glulam.cli.source import SeededSource, Source
+from glulam.cli.trial import Trial
+from glulam.distributed.job import launcher_rank
+from glulam.dtypes import dtype_name
+from glulam.errors import ArgumentError
+from glulam.graph.rules import DYNAMIC, spec_of
+from glulam.layers.mlp import MLP
+from glulam.runtime import load_engine
+from glulam.runtime.config import is_ours
+from glulam.runtime.folder import CONFIG
+
+
+def run(
+    model: Annotated[
+        str, typer.Argument(help="A hub id, a checkpoint's folder, or an engine folder.")
+    ],
+    layer: options.Layer = None,
+    quant: options.Quant = None,
+    calibration: options.Calibration = None,
+    tp: options.Ranks = None,
+    dtype: options.DType = None,
+    backend: options.Backend = None,
+    tokens: Annotated[int, typer.Option(min=1, help="How many to run, without --input.")] = 128,
+    input_file: Annotated[
+        Path | None, typer.Option("--input", help="The input, as .npy or .safetensors.")
+    ] = None,
+    output_file: Annotated[
+        Path | None, typer.Option("--output", help="Save the result, as .npy or .safetensors.")
+    ] = None,
+    repeat: Annotated[int, typer.Option(min=1, help="How many calls are timed.")] = 10,
+    offline_fallback: Annotated[
+        bool,
+        typer.Option("--offline-fallback", help="With no network, use a seeded block instead."),
+    ] = False,
+    as_json: output.Json = False,
+) -> None:
+    """Load, quantize, shard, build, run and check one layer of a model, or run an engine folder."""
+    if output_file:
+        check_name(output_file)
+    if _is_engine(Path(model)):
+        built = {"layer": layer, "quant": quant, "calibration": calibration}
+        built |= {"tp": tp, "dtype": dtype, "backend": backend}
+        if given := [f"--{name}" for name, value in built.items() if value is not None]:
+            raise ArgumentError(
+                f"{model} is already built; give {' and '.join(given)} to `glulam build`"
+            )
+        y = _run_engine(Path(model), input_file, tokens, repeat, as_json)
+    else:
+        trial = Trial(tp, backend or "auto", repeat)
+
+        def prepare(source: Source) -> tuple[Source, MLP, torch.Tensor]:
+            mlp = source.quantized(quant, calibration)
+            if input_file:
+                return source, mlp, read_input(input_file, mlp.dtype)
+            return source, mlp, source.inputs(checking_text(), tokens, "--input")
+
+        try:
+            prepared = prepare(Source(model, layer or 0, dtype))
+        except HubUnreachableError:
+            if not offline_fallback:
+                raise
+            output.note(f"There is no network to fetch {model}; using a seeded Llama-shaped block.")
+            prepared = prepare(SeededSource(dtype))
+        y = trial.run(*prepared, as_json)
+    if output_file and launcher_rank() == 0:
+        write_tensor(output_file, "y", y)
+
+
+def _is_engine(folder: Path) -> bool:
+    config = folder / CONFIG
+    return any(folder.glob("rank*.engine")) or (config.is_file() and is_ours(config.read_bytes()))
+
+
+def _run_engine(
+    folder: Path, input_file: Path | None, tokens: int, repeat: int, as_json: bool
+) -> torch.Tensor:
+    engine = load_engine(folder)
+    if input_file:
+        x = read_input(input_file, engine.dtype)
+    else:
+        shape = [tokens if length == DYNAMIC else length for length in engine._input.shape]
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(engine.dtype)
+    y, device, seconds = execute(engine, x, repeat)
+    place = {"backend": engine.backend, "device": device, "ranks": engine.mapping.world_size}
+    if as_json:
+        shapes = {"input_shape": x.shape, "output_shape": y.shape, "dtype": dtype_name(y.dtype)}
+        output.print_json({"folder": str(folder), **place, **shapes, "seconds": seconds})
+    else:
+        facts = {
+            "input": f"{spec_of(x)}, {f'from {input_file}' if input_file else 'random'}",
+            "output": spec_of(y),
+            "time": f"{output.duration(seconds)} a call",
+        }
+        output.print_facts({"engine": folder, **place, **facts})
+    return y

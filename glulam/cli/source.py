@@ -1,0 +1,89 @@
+"""Where a command's MLP and its inputs come from."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from glulam.checkpoint import load_mlp
+from glulam.checkpoint.files import Files
+from glulam.checkpoint.pretrained import Pretrained
+from glulam.checkpoint.texts import Text, calibration_text
+from glulam.cli import output
+from glulam.cli.arrays import read_input
+from glulam.dtypes import dtype_name
+from glulam.errors import ArgumentError
+from glulam.layers.mlp import MLP, GatedMLP
+from glulam.quantization.schemes import SCHEMES
+from glulam.transforms.quantize import quantize_model
+
+_CALIBRATION_TOKENS = 2048
+
+
+class Source:
+    """One layer of a checkpoint. The whole model is loaded only if inputs are asked of it."""
+
+    def __init__(self, model: str, layer: int, dtype: str | None) -> None:
+        self.name, self._model, self._layer = f"{model}, layer {layer}", model, layer
+        with output.working(f"Loading {self.name}"):
+            self.mlp = load_mlp(model, layer, dtype)
+
+    @cached_property
+    def saved_ranks(self) -> int | None:
+        """The TP size of a TensorRT-LLM checkpoint, and None for a Hugging Face one."""
+        mapping = Files(self._model).config().get("mapping")
+        return mapping.get("tp_size", 1) if isinstance(mapping, dict) else None
+
+    @cached_property
+    def _pretrained(self) -> Pretrained:
+        return Pretrained(self._model)
+
+    def inputs(self, text: Text, tokens: int, option: str) -> torch.Tensor:
+        """What the model gives this MLP for `text`. `option` is the way to bring one's own."""
+        if self.saved_ranks:
+            raise ArgumentError(
+                f"a TensorRT-LLM checkpoint cannot read a text; give the MLP's inputs as {option}"
+            )
+        with output.working(f"Running the model on {text.name}"):
+            return self._pretrained.mlp_inputs(self._layer, text.content, tokens).to(self.mlp.dtype)
+
+    def quantized(self, scheme: str | None, calibration: Path | None) -> MLP:
+        """The MLP in `scheme`. One that is in it already stays as it is."""
+        wanted = scheme is not None and scheme != scheme_name(self.mlp)
+        static = wanted and not scheme_name(self.mlp) and SCHEMES[scheme or ""].static
+        if calibration and not static:
+            raise ArgumentError("--calibration serves only --quant fp8, on a float checkpoint")
+        if not static:
+            return quantize_model(self.mlp, scheme) if wanted else self.mlp
+        if calibration:
+            x = read_input(calibration, self.mlp.dtype)
+        else:
+            x = self.inputs(calibration_text(), _CALIBRATION_TOKENS, "--calibration")
+        return quantize_model(self.mlp, scheme, [x])
+
+
+class SeededSource(Source):
+    """A random block in the shape of a small Llama's, with random inputs."""
+
+    def __init__(self, dtype: str | None) -> None:
+        self.name = "a seeded Llama-shaped block"
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.mlp = GatedMLP(576, 1536, "silu", bias=False, dtype=dtype or "bfloat16")
+        self._generator = torch.Generator().manual_seed(1)
+
+    def inputs(self, text: Text, tokens: int, option: str) -> torch.Tensor:
+        x = torch.randn(tokens, self.mlp.hidden_size, generator=self._generator)
+        return x.to(self.mlp.dtype)
+
+
+def scheme_name(mlp: MLP) -> str | None:
+    return mlp.fc.scheme.name if mlp.fc.scheme else None
+
+
+def describe(mlp: MLP) -> str:
+    """Such as "GatedMLP 576 -> 1536 -> 576, silu, bfloat16, fp8"."""
+    shape = f"{type(mlp).__name__} {mlp.hidden_size} -> {mlp.ffn_hidden_size} -> {mlp.hidden_size}"
+    return ", ".join(filter(None, (shape, mlp.hidden_act, dtype_name(mlp.dtype), scheme_name(mlp))))

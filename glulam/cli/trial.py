@@ -1,0 +1,110 @@
+"""The whole job for one MLP: shard, build, run on every rank, and compare with the float layer."""
+
+from __future__ import annotations
+
+import copy
+import math
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from glulam.backends.choice import choose_backend
+from glulam.backends.tensorrt import api
+from glulam.building import build
+from glulam.cli import output
+from glulam.cli.build import write_engine
+from glulam.cli.execute import Outcome, execute, execute_on_ranks
+from glulam.cli.source import Source, describe, scheme_name
+from glulam.distributed import mpi
+from glulam.distributed.job import launched
+from glulam.distributed.launch import find_mpirun
+from glulam.dtypes import dtype_name
+from glulam.errors import ArgumentError, EngineError, require
+from glulam.layers.mlp import MLP
+from glulam.mapping import Mapping
+from glulam.runtime import Engine, load_engine
+from glulam.testing.compare import limit_for, measure
+from glulam.transforms.shard import shard
+
+
+class Trial:
+    """Making one checks that the job can run here, before any model is fetched."""
+
+    def __init__(self, ranks: int | None, backend: str, repeat: int) -> None:
+        self.ranks, self.repeat = ranks or mpi.mpi_world_size(), repeat
+        self.backend, gpu = choose_backend(backend), torch.cuda.is_available()
+        self.spare_tensorrt = backend == "auto" and not gpu and api.is_rtx()
+        if self.backend == "tensorrt" and not gpu:
+            raise EngineError(
+                "a TensorRT engine runs on a CUDA GPU, and torch finds none here; "
+                "leave out --backend, or make one to deploy with `glulam build`"
+            )
+        if launched() and self.ranks != mpi.mpi_world_size():
+            raise ArgumentError(
+                f"--tp is {self.ranks}, but mpirun started {mpi.mpi_world_size()} ranks; "
+                "leave out one of them"
+            )
+        if self.ranks > 1 and not launched():
+            require("mpi4py", "--tp")
+            find_mpirun()
+
+    def run(self, source: Source, mlp: MLP, x: torch.Tensor, as_json: bool) -> torch.Tensor:
+        """Print how `mlp`, which was made from `source`, does on `x`, and return its result."""
+        with torch.no_grad():
+            expected = copy.deepcopy(source.mlp).double()(x.double())
+        tokens, start = math.prod(x.shape[:-1]), time.perf_counter()
+        sizes, (y, device, seconds) = self._build_and_run(mlp, x, tokens)
+        spare = self._spare_sizes(mlp, tokens) if self.spare_tensorrt else None
+        error, total = measure(y, expected), time.perf_counter() - start
+        if as_json:
+            results = {"model": source.name, "dtype": dtype_name(mlp.dtype)}
+            results |= {"scheme": scheme_name(mlp), "backend": self.backend, "device": device}
+            figures = {"ranks": self.ranks, "tokens": tokens, "seconds": seconds}
+            files = {"engine_bytes": sizes, "tensorrt_engine_bytes": spare}
+            output.print_json({**results, **figures, **files, "error": error._asdict()})
+        else:
+            kind = scheme_name(source.mlp) or "float"
+            output.print_facts(
+                {
+                    "model": source.name,
+                    "layer": describe(mlp),
+                    "backend": api.version() if self.backend == "tensorrt" else self.backend,
+                    "device": f"{device}, {self.ranks} ranks" if self.ranks > 1 else device,
+                    "engine": output.sizes(sizes),
+                    "TensorRT": spare
+                    and f"{output.sizes(spare)}, built but not run: with no GPU, the torch "
+                    "backend ran",
+                    "time": f"{output.duration(seconds)} for {tokens} tokens "
+                    f"({output.duration(total)} to build, start and run)",
+                    "error": f"{100 * error.rms:.3g}% RMS against the unsharded {kind} model",
+                }
+            )
+        if error.rms > (usual := limit_for(mlp.dtype, mlp.fc.scheme).rms):
+            output.note(f"The error is above the {100 * usual:.3g}% that this precision explains.")
+        return y
+
+    def _build_and_run(self, mlp: MLP, x: torch.Tensor, tokens: int) -> tuple[list[int], Outcome]:
+        if launched():
+            sizes, engine = self._build_my_rank(mlp, self.backend, tokens)
+            return sizes, execute(engine, x, self.repeat)
+        with tempfile.TemporaryDirectory(prefix="glulam-run-") as temporary:
+            folder = Path(temporary, "engine")
+            sizes = write_engine(folder, mlp, self.ranks, self.backend, tokens, tokens)
+            if self.ranks > 1:
+                return sizes, execute_on_ranks(folder, self.ranks, x, self.repeat)
+            return sizes, execute(load_engine(folder), x, self.repeat)
+
+    def _spare_sizes(self, mlp: MLP, tokens: int) -> list[int]:
+        if launched():
+            return self._build_my_rank(mlp, "tensorrt", tokens)[0]
+        with tempfile.TemporaryDirectory(prefix="glulam-run-") as folder:
+            return write_engine(Path(folder), mlp, self.ranks, "tensorrt", tokens, tokens)
+
+    def _build_my_rank(self, mlp: MLP, backend: str, tokens: int) -> tuple[list[int], Engine]:
+        """In a job that the user started, whose hosts may share no folder."""
+        mapping = Mapping(self.ranks, mpi.mpi_rank(), tp_size=self.ranks)
+        engine = build(shard(mlp, mapping), tokens, backend, opt_tokens=tokens)
+        size = len(engine._program.serialize())
+        return mpi.exchange(tuple(mapping.tp_group), "glulam run", size), engine
