@@ -66,7 +66,7 @@ def test_a_module_that_records_one_thing_and_computes_another_fails():
         def forward(self, x):
             return x * (2.0 if isinstance(x, glulam.Tensor) else 3.0)
 
-    with pytest.raises(AssertionError, match="own float64 result"):
+    with pytest.raises(AssertionError, match="its own result"):
         check_module(TwoFaced(), torch.randn(4, 8), **TORCH)
 
 
@@ -134,3 +134,14 @@ def test_dtype_names_the_precision_of_a_result_that_was_widened():
     assert_close(expected.bfloat16().float(), expected, dtype="bfloat16")
     with pytest.raises(AssertionError, match="limit 1e-05"):
         assert_close(expected.bfloat16().float(), expected)
+
+
+def test_a_module_that_only_records_needs_a_reference():
+    class Narrowing(glulam.Module):
+        def forward(self, x):
+            return x.cast("float16")
+
+    x = torch.randn(4, 8)
+    assert check_module(Narrowing(), x, x, **TORCH)["torch"].dtype == torch.float16
+    with pytest.raises(glulam.errors.ArgumentError, match="pass a reference"):
+        check_module(Narrowing(), x, **TORCH)

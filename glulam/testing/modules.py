@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from glulam import logger
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.build import runs_here
 from glulam.building import build
@@ -47,10 +48,16 @@ def check_module(
     if reference is not None:
         checks.append(("the reference", _evaluate(reference, x), False))
     if reference is None or schemes:
-        checks.append(("the module's own float64 result", _evaluate(module, x), True))
-    for what, expected, own in checks:
+        own = _own_result(module, x)
+        if own is None and reference is None:
+            raise ArgumentError(
+                f"{type(module).__name__} does not run on a float64 torch tensor; pass a reference"
+            )
+        if own is not None or "torch" in results:
+            checks.append(("its own result", results["torch"] if own is None else own, True))
+    for what, expected, same_scheme in checks:
         for backend, y in results.items():
-            limit = _limit(backend, {x.dtype, y.dtype}, schemes, own)
+            limit = _limit(backend, {x.dtype, y.dtype}, schemes, same_scheme)
             if found := fault(y, expected, limit):
                 lines = "\n".join([found, *_causes(module, x, y, expected, limit)])
                 raise AssertionError(
@@ -100,6 +107,15 @@ def _evaluate(reference: Any, x: torch.Tensor) -> torch.Tensor:
     return as_tensor(reference)
 
 
+def _own_result(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    """None for a module that only records, as one with `Tensor.cast` or raw TensorRT layers."""
+    try:
+        return _evaluate(module, x)
+    except (ArgumentError, AttributeError, RuntimeError, TypeError) as error:
+        logger.info("%s has no eager float64 result: %s", type(module).__name__, error)
+        return None
+
+
 def _limit(backend: str, dtypes: set[torch.dtype], schemes: set[Scheme], own: bool) -> Error:
     """The limit against the float reference, or against the module's `own` quantized result."""
     if backend == "tensorrt" and api.rounds_float32():
@@ -119,13 +135,10 @@ def _causes(
     """The mistakes that turn the module's own result into whichever side differs from it."""
     if any(linear.tp_size > 1 for linear in _linears(module)):
         return []  # running it again would wait for ranks that may not have failed
-    try:
-        own = _evaluate(module, x)
-        if not own.shape == y.shape == expected.shape:
-            return []
-        odd = expected if fault(own, expected, limit) else y
-        near = Error(min(limit.rms, measure(own, odd).rms / 2), limit.maximum)
-        tried = ((cause, _evaluate(variant, x)) for cause, variant in variants(module))
-        return [cause for cause, result in tried if measure(result, odd).within(near)]
-    except ArgumentError:  # a module with raw TensorRT layers has no eager result
+    own = _own_result(module, x)
+    if own is None or not own.shape == y.shape == expected.shape:
         return []
+    odd = expected if fault(own, expected, limit) else y
+    near = Error(min(limit.rms, measure(own, odd).rms / 2), limit.maximum)
+    tried = ((cause, _evaluate(variant, x)) for cause, variant in variants(module))
+    return [cause for cause, result in tried if measure(result, odd).within(near)]
