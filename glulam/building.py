@@ -66,7 +66,9 @@ def build(
             )
         network = flat
     mapping = _mapping_of(module, network._graph().groups)
-    return Engine(builder._program(network, builder.create_builder_config(backend=backend)), mapping)
+    return Engine(
+        builder._program(network, builder.create_builder_config(backend=backend)), mapping
+    )
 
 
 def _operations(network: Network) -> list[object]:

@@ -15,11 +15,24 @@ from glulam.formula import Formula, Operand
 
 
 @triton.jit
+def _exp(x):
+    """Two instructions where tl.exp takes five, as a subnormal result becomes zero."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def _sigmoid(x):
+    """A squared reciprocal root takes two instructions, where a division takes six."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def _tanh(x):
     """Near zero the closed form cancels, so the series takes over."""
     s = x * x
     series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-    return tl.where(s < 0.0625, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+    return tl.where(s < 0.0625, series, 1.0 - 2.0 / (_exp(2.0 * x) + 1.0))
 
 
 @triton.jit
@@ -31,7 +44,8 @@ def _log1p(x):
 
 _KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
 _TEMPLATES = {
-    **{name: f"tl.{name}({{}})" for name in ("abs", "erf", "exp", "log", "sigmoid", "sqrt")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "erf", "log", "sqrt")},
+    **{name: f"_{name}({{}})" for name in ("exp", "log1p", "sigmoid", "tanh")},
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",
@@ -39,8 +53,6 @@ _TEMPLATES = {
     "gt": "{} > {}",
     "ge": "{} >= {}",
     "neg": "-{}",
-    "tanh": "_tanh({})",
-    "log1p": "_log1p({})",
     "relu": f"tl.maximum({{}}, 0.0, {_KEEP_NAN})",
     "clamp_min": f"tl.maximum({{}}, {{}}, {_KEEP_NAN})",
     "clamp_max": f"tl.minimum({{}}, {{}}, {_KEEP_NAN})",
@@ -70,6 +82,6 @@ def jit_formula(formula: Formula) -> Any:
     lines.insert(0, f"def {name}({parameters}):\n")
     source, filename = "".join(lines), f"<{name}>"
     linecache.cache[filename] = (len(source), None, lines, filename)  # Triton reads the source
-    scope = {"__name__": __name__, "tl": tl, "_tanh": _tanh, "_log1p": _log1p}
+    scope = dict(globals())
     exec(compile(source, filename, "exec", dont_inherit=True), scope)
     return triton.jit(scope[name])

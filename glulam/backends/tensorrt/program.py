@@ -57,7 +57,7 @@ class TensorRTProgram(Program):
             profiles = range(engine.num_optimization_profiles)
             bounds = (engine.get_tensor_profile_shape(name, index) for index in profiles)
             inputs.append(Port(*port, tuple(ShapeRange(*map(tuple, shapes)) for shapes in bounds)))
-        groups = re.findall(r"^glulam ranks=([\d,]+)$", engine.name)
+        groups = re.findall(r"^glulam ranks=([\d,]+)", engine.name)
         ranks = tuple(tuple(map(int, group.split(","))) for group in groups)
         return Description("tensorrt", tuple(inputs), tuple(outputs), ranks)
 
@@ -153,8 +153,9 @@ class TensorRTProgram(Program):
             bound = {name: _bindable(x) for name, x in inputs.items()} | results
             for name, tensor in bound.items():  # an empty tensor has no address, but needs one
                 context.set_tensor_address(name, tensor.data_ptr() or scratch.data_ptr())
-            if not context.execute_async_v3(stream.cuda_stream):
-                raise api.failure("run the engine")
+            with nccl.watched(self.description.groups, device):
+                if not context.execute_async_v3(stream.cuda_stream):
+                    raise api.failure("run the engine")
             if outputs is None:
                 return results
             return {k: y if y is outputs[k] else outputs[k].copy_(y) for k, y in results.items()}

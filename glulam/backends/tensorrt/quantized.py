@@ -65,9 +65,18 @@ class QuantizedLayers(Layers):
             scaled = self.clamp_min(scaled, -format.largest * UNIT)
         return self.q(scaled, self.number(UNIT), format.dtype)
 
-    def decode(self, codes: ITensor, scale: ITensor, format: Format, dtype: torch.dtype) -> ITensor:
-        values = self.dq(codes, self.number(UNIT), torch.float32)
-        return self.cast(self.rescale("PROD", values, scale, format), dtype)
+    def decode(self, codes: ITensor, scale: ITensor, format: Format, unit: ITensor) -> ITensor:
+        """The float32 values of codes with any scales. `unit` holds `UNIT`."""
+        return self.rescale("PROD", self.dq(codes, unit, torch.float32), scale, format)
+
+    def late_unit(self, scales: ITensor) -> ITensor:
+        """`UNIT`, made to depend on these positive scales so that it is unknown at build time.
+
+        With a constant, TensorRT would fold a composed weight and store it in 16 or 32 bits.
+        """
+        axes = (1 << len(scales.shape)) - 1
+        largest = self.output("add_reduce", scales, self.trt.ReduceOperation.MAX, axes, False)
+        return self.select(self.binary("EQUAL", largest, -1.0), 1.0, UNIT)
 
     def through_mxfp8(self, x: ITensor, format: Format, dtype: torch.dtype) -> ITensor:
         """`x` quantized in E8M0 blocks and dequantized, in whole blocks."""

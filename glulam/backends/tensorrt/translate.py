@@ -141,9 +141,14 @@ class Translator:
     ) -> ITensor:
         if self._is_plain_qdq(scale, format):
             return self.add.dq(self.tensor(codes), self._scalar(scale), dtype)
-        return self.add.decode(self.tensor(codes), self.tensor(scale), format, dtype)
+        values = self.add.decode(
+            self.tensor(codes), self.tensor(scale), format, self.add.number(UNIT)
+        )
+        return self.add.cast(values, dtype)
 
-    def _weight(self, codes: Node, scale: Node, format: Format, dtype: torch.dtype) -> ITensor:
+    def _weight(
+        self, codes: Node, scale: Node, x_scale: Node, format: Format, dtype: torch.dtype
+    ) -> ITensor:
         """The dequantized weight. Its codes stay 8 bits wide in the engine."""
         add, (rows, width) = self.add, codes.shape
         if format.exponent_scale:
@@ -156,7 +161,8 @@ class Translator:
             return add.dq(self.tensor(codes), self._constant(scale, "flat", torch.flatten), dtype)
         size = format.rows
         by_row = self._constant(scale, "rows", lambda s: s.repeat_interleave(size, 0)[:rows])
-        return add.decode(self.tensor(codes), by_row, format, dtype)
+        unit = add.late_unit(self.tensor(x_scale))
+        return add.cast(add.decode(self.tensor(codes), by_row, format, unit), dtype)
 
     def _linear(
         self,
@@ -184,7 +190,7 @@ class Translator:
         if weight_format is None:
             b = self.tensor(weight)
         else:
-            b = self._weight(weight, weight_scale, weight_format, dtype)
+            b = self._weight(weight, weight_scale, x_scale, weight_format, dtype)
         how = add.trt.MatrixOperation
         y = add.output("add_matrix_multiply", self._rows(a), how.NONE, b, how.TRANSPOSE)
         if len(x.shape) != 2:

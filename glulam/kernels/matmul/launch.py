@@ -32,7 +32,8 @@ class _Constants:
     record: Problem | Tile
 
     def __getattr__(self, name: str) -> Any:
-        return tl.constexpr(getattr(self.record, name))
+        value = getattr(self.record, name)
+        return value if triton.knobs.runtime.interpret else tl.constexpr(value)
 
 
 @dataclass(frozen=True)
