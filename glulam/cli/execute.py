@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -49,6 +50,8 @@ def execute_on_ranks(folder: Path, ranks: int, x: torch.Tensor, repeat: int) -> 
     write_tensor(x_file, "x", x)
     arguments = ["--input", x_file, "--output", y_file, "--repeat", str(repeat), "--json"]
     launch = local_launch(ranks, [sys.executable, "-m", "glulam", "run", folder, *arguments])
+    paths = launch.environment.get("PYTHONPATH"), str(Path(__file__).parents[2])
+    launch.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # if not installed
     with output.working(f"Running {ranks} ranks under mpirun"):
         job = subprocess.run(
             launch.command, env=launch.environment, input="", capture_output=True, text=True

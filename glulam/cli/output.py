@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -89,5 +88,7 @@ def sizes(counts: Sequence[int]) -> str:
 
 
 def duration(seconds: float) -> str:
-    unit = min(2, max(0, -math.floor(math.log10(seconds) / 3))) if seconds > 0 else 0
-    return f"{seconds * 1000**unit:.3g} {('s', 'ms', 'us')[unit]}"
+    """Three digits, in the unit that suits them."""
+    seconds = float(f"{seconds:.3g}")
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:g} {unit}"

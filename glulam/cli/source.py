@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from glulam.checkpoint import load_mlp
-from glulam.checkpoint.files import Files
+from glulam.checkpoint.load import load_mlp, open_checkpoint
 from glulam.checkpoint.pretrained import Pretrained
+from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.checkpoint.texts import Text, calibration_text
 from glulam.cli import output
 from glulam.cli.arrays import read_input
@@ -33,8 +33,8 @@ class Source:
     @cached_property
     def saved_ranks(self) -> int | None:
         """The TP size of a TensorRT-LLM checkpoint, and None for a Hugging Face one."""
-        mapping = Files(self._model).config().get("mapping")
-        return mapping.get("tp_size", 1) if isinstance(mapping, dict) else None
+        checkpoint = open_checkpoint(self._model)
+        return checkpoint._tp if isinstance(checkpoint, TensorRTLLMCheckpoint) else None
 
     @cached_property
     def _pretrained(self) -> Pretrained:

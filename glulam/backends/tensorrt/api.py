@@ -6,8 +6,10 @@ import collections
 import functools
 import logging
 import os
+import threading
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from glulam.errors import ArgumentError, DependencyError, EngineError, installed
 
 _PACKAGES = ("tensorrt", "tensorrt_rtx")
 _errors: collections.deque[str] = collections.deque(maxlen=4)
+_filtering = threading.RLock()  # all threads share the warning filters
 
 
 def installed_name() -> str | None:
@@ -120,9 +123,11 @@ def allow_collectives(config: Any) -> None:
         config.set_preview_feature(preview, True)
 
 
-def timing_cache_calls() -> AbstractContextManager[None]:
+@contextmanager
+def timing_cache_calls() -> Iterator[None]:
     """TensorRT-RTX times nothing. It accepts a timing cache, with a warning at each call."""
-    return warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+    with _filtering, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        yield
 
 
 def rounds_float32() -> bool:
