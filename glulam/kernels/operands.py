@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from glulam.errors import ArgumentError
 from glulam.kernels.numbers import exponent_value
-from glulam.kernels.target import HOPPER, target_of
+from glulam.kernels.target import launches_early
 from glulam.packing import Packing
 
 _LONGEST_GRID_AXIS = 65535
@@ -105,7 +105,7 @@ def shape_tile(size: int, warps: int, width: int, transposed: bool, least: int =
 
 def dependence(device: torch.device, dependent: bool) -> dict[str, Any]:
     """A launch's options for starting before the kernel ahead of it has ended."""
-    if dependent and target_of(device).capability >= HOPPER and not triton.knobs.runtime.interpret:
+    if dependent and launches_early(device):
         return {"DEPENDENT": True, "launch_pdl": True}
     return {"DEPENDENT": False}
 
