@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
+import stat
 import sys
 import time
 from contextlib import suppress
@@ -40,18 +42,27 @@ def end_job(cause: str, status: int = 1) -> NoReturn:
     """Say what happened to this rank, and end every rank."""
     _report(cause)
     if mpi := _running_mpi():
-        time.sleep(0.2)  # a launcher drops the output that it has not yet forwarded
+        time.sleep(0.5)  # a launcher drops the output that it has not yet forwarded
         mpi.COMM_WORLD.Abort(status)
     os._exit(status)
 
 
 def _fail(cause: str, status: int = 1) -> None:
-    """Before MPI starts, nothing holds this process back, and the launcher sees its status."""
     mpi = _running_mpi()
     if mpi and mpi.COMM_WORLD.size > 1:
         end_job(cause, status)
     elif os.getpid() == _PID:
         _report(cause)
+        if _has_pmi_socket():  # until MPI starts, MPICH's launcher heeds a signal but no status
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _has_pmi_socket() -> bool:
+    """A process that a rank starts inherits the variable, but not the socket."""
+    with suppress(KeyError, OSError, ValueError):
+        return stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode)
+    return False
 
 
 class _Exit(SystemExit):

@@ -12,7 +12,7 @@ from typing import Any, Self
 from glulam._version import __version__
 from glulam.backends.program import Description, Step
 from glulam.errors import EngineError
-from glulam.graph.encoding import MALFORMED, decode_group, decode_port, encode_port, typed
+from glulam.graph.encoding import MALFORMED, decode_group, decode_port, encode_port, typed, within
 from glulam.mapping import Mapping
 
 FORMAT, FORMAT_VERSION = "glulam-engine", 1
@@ -45,6 +45,8 @@ def encode_description(description: Description) -> dict[str, Any]:
 
 def _decode_description(data: Any) -> Description:
     (input,), (output,) = data["inputs"], data["outputs"]
+    if not input["ranges"][0]["max"][0]:
+        raise ValueError("it takes no tokens")
     return Description(
         typed(data["backend"], str),
         (decode_port(input, is_input=True),),
@@ -104,11 +106,7 @@ class EngineConfig:
         }
         text = json.dumps(data | {"checksum": digest(data)}, indent=1)
         flat = re.sub(r"\[\n[^][{}]*\n *\]", lambda m: re.sub(r"\n *", " ", m[0]), text)
-        if len(flat) >= MOST_BYTES:
-            raise EngineError(
-                f"the config would take {len(flat):,} bytes, and the limit is {MOST_BYTES:,}; "
-                "build the model as several engines"
-            )
+        within(len(flat) + 1, MOST_BYTES, "bytes of config")
         return f"{flat}\n".encode()
 
     @classmethod
@@ -118,24 +116,22 @@ class EngineConfig:
             raise EngineError(f"{name} is not a glulam engine's config; make one with Engine.save")
         try:
             data = json.loads(text)
-            if typed(data["format_version"], int) > FORMAT_VERSION:
-                raise EngineError(
-                    f"{name} is in format {data['format_version']}, from glulam "
-                    f"{data.get('glulam_version')!s:.40}, and glulam {__version__} reads format "
-                    f"{FORMAT_VERSION}; upgrade glulam, or build the engine again"
-                )
-            if data.pop("checksum") != digest(data):
-                raise ValueError("its checksum does not match")
-            return cls._from_data(data)
-        except EngineError:
-            raise
+            if typed(data["format_version"], int) == FORMAT_VERSION:
+                return cls._from_data(data)
         except MALFORMED as error:
             raise EngineError(
-                f"{name} is damaged or was edited ({error!s:.200}); copy or build the engine again"
+                f"{name} is damaged or was edited ({error!r:.200}); copy or build the engine again"
             ) from error
+        raise EngineError(
+            f"{name} is in format {data['format_version']}, from glulam "
+            f"{data.get('glulam_version')!s:.40}, and glulam {__version__} reads format "
+            f"{FORMAT_VERSION}; upgrade glulam, or build the engine again"
+        )
 
     @classmethod
     def _from_data(cls, data: Any) -> Self:
+        if data.pop("checksum") != digest(data):
+            raise ValueError("its checksum does not match")
         mapping = Mapping(rank=0, **data["mapping"])
         ranks = tuple(map(RankRecord.decode, data["ranks"]))
         if len(ranks) != mapping.world_size:

@@ -171,7 +171,8 @@ def unsaved_ranks(folder: Path) -> list[int]:
 
 @atexit.register
 def _drop_unfinished() -> None:
-    for folder, series in _Series._open.items():
+    while _Series._open:
+        folder, series = _Series._open.popitem()
         series.stack.close()
         logger.warning(
             "nothing was saved in %s, as the ranks %s are missing; save every rank from one "

@@ -27,7 +27,8 @@ class Engine:
         (self._input,), (self._output,) = program.description.inputs, program.description.outputs
         self._tokenwise = program.description.tokenwise
         self._row = (1,) * (len(self._input.shape) - 2) + self._input.shape[-1:]
-        self._replays = Replays(self.max_tokens)
+        self._max_tokens = self._input.range(0).max[0]
+        self._replays = Replays(self._max_tokens)
 
     @property
     def backend(self) -> str:
@@ -46,7 +47,7 @@ class Engine:
     @property
     def max_tokens(self) -> int:
         """The most tokens that run at once. A longer input runs in pieces."""
-        return self._input.range(0).max[0]
+        return self._max_tokens
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if self._must_meet:
@@ -68,7 +69,7 @@ class Engine:
         return y.view(*x.shape[:-1], y.shape[-1])
 
     def _run_rows(self, x: torch.Tensor) -> torch.Tensor:
-        tokens, most = len(x), self.max_tokens
+        tokens, most = len(x), self._max_tokens
         if 0 < tokens <= most:
             few = tokens <= MOST_TOKENS and x.is_cuda
             if few and not torch.cuda.is_current_stream_capturing():

@@ -11,6 +11,7 @@ from glulam.backends.program import Description, Program
 from glulam.backends.tensorrt import api
 from glulam.distributed.mpi import mpi_rank
 from glulam.errors import ArgumentError, EngineError
+from glulam.graph.encoding import MALFORMED
 from glulam.runtime import folder as files
 from glulam.runtime.agreement import check_job_size
 from glulam.runtime.config import EngineConfig
@@ -34,8 +35,8 @@ def load_engine(folder: files.PathLike, *, rank: int | None = None) -> Engine:
         plan = files.read_rank(path, rank, config.ranks[rank])
     try:
         program = _program(plan, config.ranks[rank].description)
-    except EngineError as error:
-        raise EngineError(f"{path / files.rank_file(rank)}: {error}") from error
+    except MALFORMED as error:
+        raise EngineError(f"cannot load {path / files.rank_file(rank)}: {error}") from error
     return Engine(program, replace(config.mapping, rank=rank), config.build)
 
 
