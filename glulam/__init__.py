@@ -1,12 +1,14 @@
 """TensorRT-LLM-style model layers, on TensorRT, on Triton and in plain PyTorch."""
 
-from glulam import errors, functional, layers, logger, mapping, quantization, runtime
+from glulam import _utils as _utils
+from glulam import errors, functional, layers, logger, mapping, network, ops, quantization, runtime
 from glulam._version import __version__
 from glulam.backends.tensorrt.api import str_dtype_to_trt
 from glulam.builder import Builder, BuilderConfig
 from glulam.building import build
-from glulam.checkpoint import load_mlp
+from glulam.checkpoint import accelerate, load_mlp, save_checkpoint
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
+from glulam.distributed.watchdog import set_timeout
 from glulam.functional import Tensor, constant, register_activation
 from glulam.graph.network import Network, default_net, default_trtnet, net_guard
 from glulam.mapping import Mapping
@@ -28,6 +30,7 @@ __all__ = [
     "Parameter",
     "Tensor",
     "__version__",
+    "accelerate",
     "build",
     "constant",
     "default_net",
@@ -42,10 +45,14 @@ __all__ = [
     "mpi_rank",
     "mpi_world_size",
     "net_guard",
+    "network",
+    "ops",
     "quantization",
     "quantize_model",
     "register_activation",
     "runtime",
+    "save_checkpoint",
+    "set_timeout",
     "shard",
     "str_dtype_to_trt",
 ]
