@@ -83,7 +83,7 @@ def fault(actual: torch.Tensor, expected: torch.Tensor, limit: Error) -> str | N
     if beyond.any():
         spans = (f"{axis.min()}..{axis.max()}" for axis in beyond.nonzero().T)
         lines.append(f"{beyond.sum()} of {beyond.numel()} values are off, in [{', '.join(spans)}]")
-    if scaled or abs(gain) > error.rms / 2:
+    if gain and measure(actual.double() / (1 + gain), expected).within(limit):
         lines.append(f"the result is about {1 + gain:.4g} times the reference: is a scale wrong?")
     return "\n".join([*lines, *_patterns(actual, expected, limit)])
 
