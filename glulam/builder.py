@@ -12,9 +12,8 @@ from glulam.backends.choice import BACKENDS, choose_backend, interpret, load_pro
 from glulam.backends.plan import MARKER
 from glulam.backends.program import Program
 from glulam.backends.tensorrt import api
-from glulam.backends.tensorrt.build import build_program, translated, translator_into
+from glulam.backends.tensorrt.build import build_program, refit_plan, translator_into
 from glulam.backends.tensorrt.options import Options
-from glulam.backends.tensorrt.refit import refit
 from glulam.dtypes import DTypeLike, as_float_dtype, dtype_name
 from glulam.errors import ArgumentError, unknown
 from glulam.graph.network import Network
@@ -95,11 +94,11 @@ class Builder:
     def refit_engine(self, network: Network, engine_buffer: Any) -> bytes:
         """The plan with the weights of `network`, which is otherwise like the one it was built of.
 
-        A TensorRT plan needs `use_refit=True` when it is built, and a GPU. The others need neither.
+        A TensorRT plan must have been built with `use_refit=True`.
         """
         plan = bytes(engine_buffer)
         if not plan.startswith(MARKER):
-            return refit(plan, translated(network))
+            return refit_plan(plan, network, self.trt_builder)
         old = load_program(plan).description
         new = self._program(network, self.create_builder_config(backend=old.backend))
         if (new.description.inputs, new.description.outputs) != (old.inputs, old.outputs):

@@ -12,7 +12,7 @@ import glulam
 from glulam import _utils
 from glulam.backends.tensorrt import api, progress, refit
 from glulam.backends.tensorrt.build import translated
-from glulam.errors import ArgumentError, EngineError
+from glulam.errors import ArgumentError
 from glulam.graph.plugin_config import SETTERS
 from glulam.layers import GatedMLP
 from glulam.quantization import SCHEMES, QuantMode
@@ -179,8 +179,8 @@ def test_one_network_is_refitted_after_its_weights_change_but_no_other(backend):
         builder.refit_engine(record(GatedMLP(8, 32, "silu"))[1], plan)
 
 
-@pytest.mark.gpu
-def test_tensorrt_refuses_to_refit_another_activation_or_a_plain_plan():
+@needs_tensorrt
+def test_tensorrt_refuses_to_refit_another_activation_or_a_plain_plan(device):
     builder, network = record(GatedMLP(16, 32, "silu"))
     with pytest.raises(ArgumentError, match="use_refit=True"):
         builder.refit_engine(network, plan_of(builder, network, "tensorrt"))
@@ -196,7 +196,7 @@ def test_weights_take_their_parameters_names_and_the_structure_ignores_their_val
         return translated(record(mlp)[1])
 
     silu = translator("silu")
-    refit.name_weights(silu)
+    refit.prepare(silu)
     names = {"fc.weight", "proj.bias", "gate.weights_scaling_factor:scalar"}
     assert names < set(refit.named_weights(silu))
     digests = [refit.structure_of(t) for t in (silu, translator("silu"), translator("relu"))]
@@ -205,6 +205,13 @@ def test_weights_take_their_parameters_names_and_the_structure_ignores_their_val
 
 @needs_tensorrt
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_a_refittable_tensorrt_engine_needs_a_gpu():
-    with pytest.raises(EngineError, match="needs a GPU"):
-        plan_of(*record(GatedMLP(8, 20, "silu")), "tensorrt", use_refit=True)
+def test_with_no_gpu_a_tensorrt_plan_is_refitted_by_building_it_again(caplog):
+    mlp = GatedMLP(8, 20, "silu")
+    builder, network = record(mlp)
+    plan = plan_of(builder, network, "tensorrt", use_refit=True)
+    assert "refit_engine will build it again" in caplog.text
+    for value in (0.123, 0.456):
+        mlp.proj.bias.value = bias = np.linspace(value, 1, 8, dtype=np.float32)
+        assert bias.tobytes() not in plan
+        plan = builder.refit_engine(network, plan)
+        assert bias.tobytes() in plan

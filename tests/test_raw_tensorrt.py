@@ -84,9 +84,7 @@ def test_our_mlp_goes_into_a_network_of_tensorrts_own_builder(device):
     y = network.add_unary(inner, trt.UnaryOperation.NEG).get_output(0)
     y.name = "y"
     network.mark_output(y)
-    plan = trt_builder.build_serialized_network(
-        network, api.create_config(trt_builder, refit=False)
-    )
+    plan = trt_builder.build_serialized_network(network, api.create_config(trt_builder))
     assert plan is not None
     if device.type == "cuda":
         assert_close(run_plan(plan, "tensorrt", x=x)["y"], -gated(mlp, x.abs()))

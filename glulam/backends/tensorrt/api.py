@@ -101,19 +101,21 @@ def need_strong_types(network: Any) -> None:
         raise ArgumentError("the TensorRT network must be created with the flag STRONGLY_TYPED")
 
 
-def create_config(builder: Any, *, refit: bool) -> Any:
+def create_config(builder: Any) -> Any:
     """A build configuration in which float32 means float32."""
     flags, config = library().BuilderFlag, builder.create_builder_config()
     if hasattr(flags, "TF32"):
         config.clear_flag(flags.TF32)
-    if refit and not torch.cuda.is_available():
-        raise EngineError(
-            f"{version()} needs a GPU to build an engine that can be refitted; "
-            "build it on one, or leave out use_refit"
-        )
-    if refit:
-        config.set_flag(flags.REFIT)
     return config
+
+
+def refit_obstacle() -> str:
+    """Why an engine is not to be built for TensorRT's refitter here; empty if nothing is known."""
+    if not torch.cuda.is_available():
+        return "it needs a GPU for that"
+    if not is_rtx() and library().__version__.startswith("11.3."):  # from its release notes
+        return "this version may drop a bias from such an engine"
+    return ""
 
 
 def allow_collectives(config: Any) -> None:

@@ -16,7 +16,7 @@ from glulam.backends.tensorrt.options import Options
 from glulam.backends.tensorrt.program import TensorRTProgram, engine_name
 from glulam.backends.tensorrt.translate import Translator
 from glulam.dtypes import as_dtype
-from glulam.errors import ArgumentError, GlulamError
+from glulam.errors import ArgumentError, EngineError, GlulamError
 from glulam.graph.network import Network
 from glulam.graph.node import COLLECTIVES, Graph, Node
 from glulam.graph.ports import Port, read_dim_range
@@ -52,22 +52,53 @@ def build_program(network: Network, options: Options) -> TensorRTProgram:
     if translator.groups:
         api.allow_collectives(config)
     trt_network.name = engine_name(translator.groups)
-    if config.get_flag(api.library().BuilderFlag.REFIT):
-        refit.name_weights(translator)
-        trt_network.name += f" {refit.structure_of(translator)}"
-    with progress.monitored(config):
-        plan = trt_network.builder.build_serialized_network(trt_network, config)
-    if plan is None:
-        raise api.failure("build the engine")
+    if options.refit or options.named or config.get_flag(api.library().BuilderFlag.REFIT):
+        refit.prepare(translator)
+    plan = (_build_refittable if options.refit else _build)(trt_network, config)
     if options.has_own_profiles:  # only the engine can tell their ranges
-        return TensorRTProgram(bytes(plan))
+        return TensorRTProgram(plan)
     outputs = tuple(_port(trt_network.get_output(i)) for i in range(trt_network.num_outputs))
     tokenwise = not network._has_raw_parts() and network._graph().is_tokenwise()
     if network._translator is None:  # our shapes may be more exact than TensorRT's
         outputs = tuple(Port(name, x.dtype, x.shape) for name, x in network._outputs.items())
     groups, steps = tuple(translator.groups), tuple(_steps(graph))
     description = Description("tensorrt", inputs, outputs, groups, tokenwise, steps)
-    return TensorRTProgram(bytes(plan), description)
+    return TensorRTProgram(plan, description)
+
+
+def _build(trt_network: Any, config: Any) -> bytes:
+    with progress.monitored(config):
+        plan = trt_network.builder.build_serialized_network(trt_network, config)
+    if plan is None:
+        raise api.failure("build the engine")
+    return bytes(plan)
+
+
+def _build_refittable(trt_network: Any, config: Any) -> bytes:
+    """A plan for TensorRT's refitter where that can be had, and otherwise a plain one."""
+    flag, obstacle = api.library().BuilderFlag.REFIT, api.refit_obstacle()
+    if not obstacle:
+        config.set_flag(flag)
+        try:
+            return _build(trt_network, config)
+        except EngineError as error:
+            obstacle = str(error)
+    config.clear_flag(flag)
+    plan = _build(trt_network, config)
+    logger.warning(
+        "TensorRT cannot make this engine refittable (%s), so refit_engine will build it again",
+        obstacle,
+    )
+    return plan
+
+
+def refit_plan(plan: bytes, network: Network, builder: Any) -> bytes:
+    """`plan` with the weights of `network`: through TensorRT's refitter, or else built again."""
+    translator, program = translated(network), TensorRTProgram(plan)
+    refit.check_structure(plan, translator)
+    if torch.cuda.is_available() and program.engine.refittable:
+        return refit.refitted(program, translator)
+    return build_program(network, Options(lambda: builder, named=True)).serialize()
 
 
 def _port(tensor: Any) -> Port:

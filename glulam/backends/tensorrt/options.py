@@ -20,12 +20,14 @@ class Options:
     """Each build gets a new `IBuilderConfig`, unless the user has taken `config` to adjust it.
 
     `builder` gives TensorRT's builder, so that TensorRT is imported only when it is needed.
+    A `named` engine carries what `refit_engine` needs, without being built for TensorRT's refitter.
     """
 
     builder: Callable[[], Any]
     timing_cache: Any = None
     opt_level: int | None = None
     refit: bool = False
+    named: bool = False
     _profiled: Sequence[Port] | None = field(default=None, init=False)
 
     @cached_property
@@ -47,7 +49,7 @@ class Options:
             return self.builder().create_builder_config().create_timing_cache(data)
 
     def _new_config(self) -> Any:
-        config = api.create_config(self.builder(), refit=self.refit)
+        config = api.create_config(self.builder())
         if self.opt_level is not None:
             config.builder_optimization_level = self.opt_level
         with api.timing_cache_calls():

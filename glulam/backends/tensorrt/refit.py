@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections import Counter
 from typing import Any
@@ -18,7 +19,7 @@ _DATA = ("value", "read", "trt_tensor", "axis_names")
 
 
 def structure_of(translator: Translator) -> str:
-    """A digest of what a network computes, apart from its weights. The engine's name holds it."""
+    """A digest of what a network computes, apart from its weights."""
     steps = (
         repr((n.op, n.dtype, n.shape, {k: v for k, v in n.attrs.items() if k not in _DATA}))
         for n in translator._tensors
@@ -49,23 +50,28 @@ def _numbers(translator: Translator) -> dict[str, Any]:
     return {f"number#{n}": translator.add.trt_weights(data) for n, data in enumerate(floats)}
 
 
-def name_weights(translator: Translator) -> None:
-    """Prepare a network for a build that can be refitted."""
+def prepare(translator: Translator) -> None:
+    """Name a network's weights, and put its structure into the name of its engine."""
+    translator.network.name += f" {structure_of(translator)}"
     for name, weights in (named_weights(translator) | _numbers(translator)).items():
         if not translator.network.set_weights_name(weights, name):
             raise api.failure(f"name the weight {name}")
 
 
-def refit(plan: bytes, translator: Translator) -> bytes:
-    """`plan` with the weights of `translator`'s network."""
-    program = TensorRTProgram(plan)
-    engine = program.engine
-    if not engine.refittable:
+def check_structure(plan: bytes, translator: Translator) -> None:
+    """A plan holds its engine's name as plain text, so this needs no GPU."""
+    found = re.search(rb"glulam[ a-z=\d,]* (structure=[\da-f]{8})", plan)
+    if found is None:
         raise ArgumentError("the engine cannot be refitted; build it with use_refit=True")
-    if structure_of(translator) not in engine.name:
+    if found[1].decode() != structure_of(translator):
         raise ArgumentError(
             "the network differs from the engine's in more than its weights; build a new engine"
         )
+
+
+def refitted(program: TensorRTProgram, translator: Translator) -> bytes:
+    """The plan of `program`, once TensorRT's refitter has given it the network's weights."""
+    engine = program.engine
     with torch.cuda.device(program.device()):
         refitter = api.library().Refitter(engine, api.trt_logger())
         for name, weights in named_weights(translator).items():
