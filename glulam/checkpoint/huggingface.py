@@ -86,11 +86,14 @@ class HuggingFaceCheckpoint:
         proj = stored.get(f"{paths['proj']}.weight")
         if proj is None or len(proj.shape) != 2:
             raise CheckpointError(f"the matrix {paths['proj']}.weight is missing")
+        bias = config.get(family.bias, False) if isinstance(family.bias, str) else family.bias
+        if bias not in (True, False):
+            raise CheckpointError(f"{family.bias} must be true or false, not {bias!r}")
         return Blueprint(
             size_in(config, family.hidden_key) or proj.shape[0],
             size_in(config, family.ffn_key) or proj.shape[1],
             self._hidden_act,
-            bool(config.get(family.bias) if isinstance(family.bias, str) else family.bias),
+            bool(bias),
             dtype or self._float_dtype(stored),
             schemes,
             family.options,

@@ -5,16 +5,25 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from glulam import logger
 from glulam._version import __version__
-from glulam.checkpoint.files import CONFIG, Config, Files, Location, naming, section
+from glulam.checkpoint.files import CONFIG, Config, Files, Location, naming
 from glulam.checkpoint.load import open_checkpoint
-from glulam.checkpoint.tensorrt_llm import ALGOS, OPTIONS, PRODUCER, block_of, names_of, rank_file
+from glulam.checkpoint.tensorrt_llm import (
+    ALGOS,
+    OPTIONS,
+    PRODUCER,
+    TensorRTLLMCheckpoint,
+    block_of,
+    is_ours,
+    names_of,
+    rank_file,
+)
 from glulam.distributed import mpi
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, CheckpointError, require
@@ -27,7 +36,7 @@ from glulam.transforms.shard import shard
 
 
 def save_checkpoint(
-    model: torch.nn.Module | Iterable[MLP] | Location, folder: Location, tp_size: int | None = None
+    model: torch.nn.Module | list[MLP] | Location, folder: Location, tp_size: int | None = None
 ) -> None:
     """Write the MLPs of `model` to `folder`, as config.json and one rank<N>.safetensors a rank.
 
@@ -44,13 +53,14 @@ def save_checkpoint(
             source = open_checkpoint(model)
             for rank in ranks:
                 mlps = [source.read(layer, None, rank) for layer in range(source.layers)]
-                _write(target, rank.rank, mlps)
-        logger.info("%s has the MLPs of %s, and none of its other tensors", target, model)
+                _write(target, rank.rank, mlps, last=rank is ranks[-1])
+        if isinstance(source, TensorRTLLMCheckpoint) and not source.is_ours:
+            logger.warning("%s has the MLPs of %s, and none of its other tensors", target, model)
         return
     mlps = _mlps_of(model)
     if mlps[0].tp_size == 1:
         for rank in ranks:
-            _write(target, rank.rank, [shard(mlp, rank) for mlp in mlps])
+            _write(target, rank.rank, [shard(mlp, rank) for mlp in mlps], last=rank is ranks[-1])
     elif tp_size not in (None, mlps[0].tp_size):
         raise ArgumentError(
             f"these MLPs are one of {mlps[0].tp_size} shards, not of tp_size={tp_size}; "
@@ -70,11 +80,11 @@ def _check_target(target: Path, model: object) -> None:
         raise ArgumentError(f"{target} cannot be written while it is read; choose another folder")
     if (target / CONFIG).exists():
         with naming(target):
-            if section(Files(target).config(), "producer").get("name") != PRODUCER:
+            if not is_ours(Files(target).config()):
                 raise CheckpointError("this folder holds another model; choose an empty one")
 
 
-def _mlps_of(model: torch.nn.Module | Iterable[MLP]) -> list[MLP]:
+def _mlps_of(model: torch.nn.Module | list[MLP]) -> list[MLP]:
     found = units(torch.nn.ModuleList(model) if isinstance(model, list | tuple) else model, "save")
     for unit in found:
         if not isinstance(unit.module, MLP):
@@ -87,12 +97,13 @@ def _write_own_part(target: Path, mlps: list[MLP]) -> None:
     live = mpi.mpi_rank() in group and max(group) < mpi.mpi_world_size()
     if mapping is None and not live:
         raise ArgumentError("cannot tell which rank these shards are for; make them with shard()")
-    _write(target, mapping.tp_rank if mapping else group.index(mpi.mpi_rank()), mlps)
+    _write(target, mapping.tp_rank if mapping else group.index(mpi.mpi_rank()), mlps, last=True)
     if live:
-        mpi.communicator(group).Barrier()
+        mpi.exchange(group, "save_checkpoint", None)  # so that any rank may read any file
 
 
-def _write(target: Path, rank: int, mlps: list[MLP]) -> None:
+def _write(target: Path, rank: int, mlps: list[MLP], last: bool) -> None:
+    """Only the `last` file brings the config, so that a save that broke off cannot be loaded."""
     config, tensors = _config(mlps), {}
     for layer, mlp in enumerate(mlps):
         for name, linear in mlp._linears().items():
@@ -104,8 +115,12 @@ def _write(target: Path, rank: int, mlps: list[MLP]) -> None:
                 tensors[names[key]] = data.detach().cpu().contiguous()
     safetensors = require("safetensors.torch", "writing a checkpoint")
     target.mkdir(parents=True, exist_ok=True)
+    if not last:
+        (target / CONFIG).unlink(missing_ok=True)
     _replace(target / rank_file(rank), lambda path: safetensors.save_file(tensors, path))
-    _replace(target / CONFIG, lambda path: path.write_text(json.dumps(config, indent=2) + "\n"))
+    if last:
+        text = json.dumps(config, indent=2) + "\n"
+        _replace(target / CONFIG, lambda path: path.write_text(text))
 
 
 def _replace(path: Path, write: Callable[[Path], object]) -> None:

@@ -120,9 +120,13 @@ class AcceleratedMLP(Module):
     def _build(self, mlp: MLP, backend: str | None) -> None:
         self._device = device = mlp.fc.weight.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            self.engine = build(
-                mlp, backend=backend or ("triton" if installed("triton") else "auto")
-            )
+            engine = build(mlp, backend=backend or ("triton" if installed("triton") else "auto"))
+            if engine.device not in (None, device):
+                raise ArgumentError(
+                    f"the model is on {device}, but its {engine.backend} engine runs on "
+                    f"{engine.device}; move the model there first"
+                )
+        self.engine = engine
         del self.mlp
         self.mlp = None
 

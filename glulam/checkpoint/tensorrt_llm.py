@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -15,6 +14,7 @@ from glulam.checkpoint.quantized import Quantization, patterns_in
 from glulam.checkpoint.tensors import Stored, read_header
 from glulam.dtypes import FP8, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError
+from glulam.functional.registry import is_gated_activation
 from glulam.layers.mlp import MLP
 from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE, ShardedLinear
 from glulam.mapping import Mapping
@@ -27,6 +27,13 @@ ALGOS = {name: str(scheme.algo or name.upper()) for name, scheme in SCHEMES.item
 PRODUCER = "glulam"
 OPTIONS = "mlp_options"
 """Our own key in the config, for an MLP's `layout`, `glu_interleave_size` and `act_params`."""
+
+_GATED_FAMILIES = ("Llama", "Mistral", "Qwen", "Gemma", "GatedMLP")
+
+
+def is_ours(config: Config) -> bool:
+    """Whether `save_checkpoint` wrote this config."""
+    return isinstance(config.get("producer"), dict) and config["producer"].get("name") == PRODUCER
 
 
 def block_of(layer: int) -> str:
@@ -51,27 +58,28 @@ class TensorRTLLMCheckpoint:
     def __init__(self, files: Files, config: Config) -> None:
         self._files, self._config = files, config
         sizes = section(config, "mapping")
-        self._tp, self._pp = (size_in(sizes, key) or 1 for key in ("tp_size", "pp_size"))
-        if size_in(sizes, "world_size") not in (None, self._tp * self._pp):
+        self.tp_size, self._pp = (size_in(sizes, key) or 1 for key in ("tp_size", "pp_size"))
+        if size_in(sizes, "world_size") not in (None, self.tp_size * self._pp):
             raise CheckpointError(f"world_size must be tp_size times pp_size, not as in {sizes}")
         for key in ("hidden_size", "hidden_act", "dtype", "num_hidden_layers"):
             if key not in config:
                 raise CheckpointError(f"config.json has no {key}")
         self.layers = size_in(config, "num_hidden_layers") or 0
         self._quantization = _quantization(section(config, "quantization"))
+        self.is_ours = is_ours(config)
         self._headers: dict[int, dict[str, Stored]] = {}
 
     def read(self, layer: int, dtype: torch.dtype | None, mapping: Mapping | None) -> MLP:
         tp_size, tp_rank = (mapping.tp_size, mapping.tp_rank) if mapping else (1, 0)
-        ranks = [tp_rank] if tp_size == self._tp else range(self._tp)
+        ranks = [tp_rank] if tp_size == self.tp_size else range(self.tp_size)
         block, files = self._locate(layer, ranks)
         blueprint = self._blueprint(block, files[0], dtype)
-        saved = blueprint.empty(Mapping(self._tp, tp_size=self._tp))
+        saved = blueprint.empty(Mapping(self.tp_size, tp_size=self.tp_size))
         mlp = blueprint.empty(mapping)
         for name, linear in mlp._linears().items():
             names, source = names_of(f"{block}.{name}", linear.scheme), saved._linears()[name]
             pieces = [self._claim(source, names, unclaimed) for unclaimed in files]
-            if tp_size == self._tp:
+            if tp_size == self.tp_size:
                 for key, stored in pieces[0].items():
                     getattr(linear, key)._adopt(stored[:])
             else:
@@ -82,8 +90,8 @@ class TensorRTLLMCheckpoint:
 
     def _locate(self, layer: int, ranks: Sequence[int]) -> tuple[str, list[dict[str, Stored]]]:
         """A layer's block, numbered from the start of its stage, and these ranks' tensors of it."""
-        for first in range(0, self._tp * self._pp, self._tp):
-            stage = Mapping(self._tp * self._pp, first, tp_size=self._tp, pp_size=self._pp)
+        for first in range(0, self.tp_size * self._pp, self.tp_size):
+            stage = Mapping(self.tp_size * self._pp, first, tp_size=self.tp_size, pp_size=self._pp)
             if layer in (held := stage.pp_layers(self.layers)):
                 break
         block = block_of(held.index(layer))
@@ -126,22 +134,20 @@ class TensorRTLLMCheckpoint:
 
     def _needs_gate(self) -> bool:
         """Whether the config rules out an MLP of two linears, which would hide a lost tensor."""
-        gated = ("Llama", "Mistral", "Qwen", "Gemma", "Gated")
-        return str(self._config.get("architecture")).startswith(gated) and self._config[
-            "hidden_act"
-        ] in ("silu", "gelu", "gelu_pytorch_tanh")
+        family = str(self._config.get("architecture"))
+        return family.startswith(_GATED_FAMILIES) and not is_gated_activation(
+            self._config["hidden_act"]
+        )
 
     def _claim(
         self, linear: ShardedLinear, names: dict[str, str], unclaimed: dict[str, Stored]
     ) -> dict[str, Stored]:
         weight = unclaimed.get(names["weight"])
         if weight and linear.scheme and weight.dtype == torch.int8:
-            ours = section(self._config, "producer").get("name") == PRODUCER
+            turned = weight.shape[::-1] == linear.weight.shape and not self.is_ours
             if linear.scheme.weight.dtype == FP8:  # older writers had no FP8 in safetensors
                 unclaimed[weight.name] = replace(weight, type_name="F8_E4M3")
-            elif (
-                not (linear.scheme.activation or ours) and weight.shape[::-1] == linear.weight.shape
-            ):
+            elif turned and not linear.scheme.activation:
                 raise CheckpointError(
                     f"{weight.name} is [in, out], as TensorRT-LLM stores W8A16 codes once it has "
                     "permuted them for its own kernel; quantize the float checkpoint instead"
@@ -175,22 +181,20 @@ def _whole(path: str, linear: ShardedLinear, pieces: list[dict[str, Stored]]) ->
     return {**whole, "weight": _Joined(linear, [piece["weight"] for piece in pieces])}
 
 
-@dataclass(frozen=True)
 class _Joined:
-    """A weight that is spread over the ranks' files, to be sliced along its divided axis."""
+    """A weight that is spread over the ranks' files, and is sliced as if it were whole."""
 
-    linear: ShardedLinear
-    pieces: list[Stored]
+    def __init__(self, linear: ShardedLinear, pieces: list[Stored]) -> None:
+        split = linear._split
+        self._pieces, self._axis, self._local = pieces, linear._axis, split.local_size
+        places = torch.arange(split.ranks * split.local_size, device="cpu")
+        self._places = split.join(places.chunk(split.ranks), 0)
 
-    def __getitem__(self, index: tuple[slice, ...]) -> torch.Tensor:
-        split, axis = self.linear._split, self.linear._axis
-        places = torch.arange(split.ranks * split.local_size).chunk(split.ranks)
-        wanted = split.join(places, 0)[index[axis]].tolist()
-        runs = itertools.groupby(
-            enumerate(wanted), lambda at: (at[1] // split.local_size, at[1] - at[0])
-        )
-        read = [self.pieces[0][*index[:axis], 0:0]]
-        for (rank, _), run in runs:
-            local = [place % split.local_size for _, place in run]
-            read.append(self.pieces[rank][*index[:axis], local[0] : local[-1] + 1])
-        return read[1] if len(read) == 2 else torch.cat(read, axis)
+    def __getitem__(self, index: tuple[slice, slice]) -> torch.Tensor:
+        def read(place: int, length: int) -> torch.Tensor:
+            rank, start = divmod(place, self._local)
+            cut = slice(start, start + length)
+            return self._pieces[rank][(index[0], cut) if self._axis else (cut, index[1])]
+
+        runs = parts.runs(self._places[index[self._axis]], self._local)
+        return torch.cat([read(*run[1:]) for run in runs] or [read(0, 0)], self._axis)

@@ -12,6 +12,7 @@ import typer
 from glulam import logger
 from glulam._version import __version__
 from glulam.cli.build import build
+from glulam.cli.check import check
 from glulam.cli.doctor import doctor
 from glulam.cli.inspect import inspect
 from glulam.cli.run import run
@@ -21,7 +22,7 @@ from glulam.errors import GlulamError
 __all__ = ["main"]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (run, build, inspect, doctor):
+for _command in (run, build, check, inspect, doctor):
     app.command()(_command)
 
 

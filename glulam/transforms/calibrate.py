@@ -21,16 +21,14 @@ SAMPLE_TOKENS = 512
 def watching(
     modules: Mapping[str, torch.nn.Module], observe: Callable[[str, torch.Tensor], None]
 ) -> Iterator[None]:
-    """Call `observe(name, input)` whenever one of `modules` runs inside the block."""
+    """Call `observe(name, input)` whenever one of `modules` has run inside the block."""
 
-    def hook(name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def hook(name: str, module: Any, args: tuple[Any, ...], kwargs: Any, y: Any) -> None:
         observe(name, next(iter((*args, *kwargs.values()))))
 
     with ExitStack() as hooks:
         for name, module in modules.items():
-            hooks.enter_context(
-                module.register_forward_pre_hook(partial(hook, name), with_kwargs=True)
-            )
+            hooks.enter_context(module.register_forward_hook(partial(hook, name), with_kwargs=True))
         yield
 
 
@@ -81,8 +79,6 @@ class Observer:
         self._largest = torch.tensor([-1.0], device=next(linear.parameters()).device)
 
     def add(self, x: torch.Tensor) -> None:
-        if not isinstance(x, torch.Tensor) or x.numel() == 0 or x.device != self._largest.device:
-            return  # nothing to see, or an input that the layer is about to refuse
         if self._keep_sample:
             tokens = x.reshape(-1, x.shape[-1])[:: self._stride]
             sample = tokens if self.sample is None else torch.cat([self.sample, tokens])
@@ -113,6 +109,8 @@ def calibrate(
     model: torch.nn.Module, observers: Mapping[str, Observer], batches: Iterable[Any]
 ) -> None:
     """Show `observers` what their linears are given for these batches, or for one batch."""
+    if not isinstance(batches, Iterable):
+        raise ArgumentError(f"calibration must hold input batches, not be {batches!r}")
     linears = {name: observer.linear for name, observer in observers.items()}
     with evaluating(model), watching(linears, lambda name, x: observers[name].add(x)):
         for batch in [batches] if isinstance(batches, torch.Tensor | Mapping) else batches:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ import torch
 from glulam.distributed import collectives
 from glulam.errors import ArgumentError
 from glulam.layers.sharded import WEIGHT_SCALE, ShardedLinear
+
+_CHUNK = 1 << 19
+"""The values of a weight that are read from its file at once."""
 
 
 def division(linear: ShardedLinear, name: str) -> tuple[int, int] | None:
@@ -41,13 +45,44 @@ def take(linear: ShardedLinear, whole: Mapping[str, Any], rank: int) -> None:
         source = whole[name]
         if name == WEIGHT_SCALE and (rows := _rows_per_scale(linear)) > 1:
             source = source[:].repeat_interleave(rows, 0)[: linear._split.size]
-        if divided := division(linear, name):
+        if name == "weight" and not isinstance(source, torch.Tensor):
+            part = _read_weight(linear, source, rank)
+        elif divided := division(linear, name):
             one = 127 if parameter.dtype == torch.uint8 else 1
             axis, block = divided
             part = linear._split.take(source, axis, rank, block, one if name == WEIGHT_SCALE else 0)
         else:
             part = source[:].detach().clone()
         getattr(linear, name)._adopt(part)
+
+
+def runs(places: torch.Tensor, period: int) -> list[tuple[int, int, int]]:
+    """Each stretch of consecutive `places` within one period: its index, first place and length."""
+    if len(places) == 0:
+        return []
+    breaks = ((places.diff() != 1) | (places[1:] % period == 0)).nonzero().flatten() + 1
+    edges = [0, *breaks.tolist(), len(places)]
+    return [(at, int(places[at]), end - at) for at, end in itertools.pairwise(edges)]
+
+
+def _read_weight(linear: ShardedLinear, source: Any, rank: int) -> torch.Tensor:
+    """`rank`'s part of a weight in a file, read a few rows at a time.
+
+    Buffers as large as a part would double peak memory: the allocator keeps those that are freed.
+    """
+    split, weight = linear._split, linear.weight
+    dtype = source[0:0, 0:0].dtype if linear.scheme else weight.dtype
+    part = torch.zeros(weight.shape, dtype=dtype, device="cpu")
+    places = split.take(torch.arange(split.size, device="cpu"), 0, rank, fill=-1)
+    (real,) = (places >= 0).nonzero(as_tuple=True)
+    step = max(1, _CHUNK // part.shape[1])
+    for at, first, length in runs(places[real], split.size // (2 if split.halves else 1)):
+        target = part.narrow(linear._axis, int(real[at]), length)
+        top, columns = (0, slice(first, first + length)) if linear._axis else (first, slice(None))
+        for row in range(0, len(target), step):
+            rows = target[row : row + step]
+            rows.copy_(source[top + row : top + row + len(rows), columns])
+    return part
 
 
 def join(

@@ -38,8 +38,9 @@ def layer_error(
 ) -> float:
     """The relative error of a layer's output, on `sample` or else on random tokens."""
     first = original.fc if isinstance(original, MLP) else original
-    x = random_tokens(first.weight, first.in_features) if sample is None else sample
-    x = x.to(first.dtype).nan_to_num(0.0, 0.0, 0.0)
+    if sample is None or len(sample) == 0:
+        sample = random_tokens(first.weight, first.in_features)
+    x = sample.to(first.dtype).nan_to_num(0.0, 0.0, 0.0)
     # A subclass's own forward may take other arguments.
     stock = next(cls for cls in type(original).__mro__ if cls.__module__.startswith("glulam."))
     forward = stock.forward  # type: ignore[attr-defined]

@@ -1,0 +1,92 @@
+"""`glulam check`: what a quantization scheme costs a model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from glulam.checkpoint.files import Files, naming
+from glulam.checkpoint.pretrained import Pretrained
+from glulam.checkpoint.quality import quantize_and_compare
+from glulam.checkpoint.quantized import quantization_of
+from glulam.checkpoint.texts import Text, calibration_text, checking_text
+from glulam.cli import options, output
+from glulam.errors import ArgumentError, CheckpointError
+from glulam.quantization.schemes import SCHEMES
+
+CALIBRATION_TOKENS = 2048
+
+
+def check(
+    model: Annotated[str, typer.Argument(help="A Hugging Face hub id or folder, in floats.")],
+    quant: options.Quant,
+    text: Annotated[
+        Path | None,
+        typer.Option(help="A text file to measure on.", show_default="part of Python's manual"),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=2, help="The most tokens of the text to use.")] = 2048,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(help="Layers to leave in floats, such as layers.0; may be repeated."),
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="float32, float16 or bfloat16.")] = "float32",
+    as_json: output.Json = False,
+) -> None:
+    """Quantize every MLP of a model; print each one's error, and perplexity before and after."""
+    checked = _read(text) if text else checking_text()
+    calibrated = calibration_text() if SCHEMES[str(quant)].static else None
+    with output.working(f"Loading {model}"):
+        with naming(model):
+            if quantization_of(Files(model).config()).targets:
+                raise CheckpointError("it is quantized already; pass the float model")
+        source = Pretrained(model, dtype)
+        source.model.to("cuda" if torch.cuda.is_available() else "cpu")
+    batches = source.batches(checked.content, tokens)
+    calibration = source.batches(calibrated.content, CALIBRATION_TOKENS) if calibrated else None
+    with output.working(f"Running the model before and after {quant}"):
+        quality = quantize_and_compare(source.model, quant, batches, calibration, exclude or ())
+    before, after = quality.before, quality.after
+    used = sum(batch["input_ids"].numel() for batch in batches)
+    if as_json:
+        output.print_json(
+            {
+                "model": model,
+                "scheme": quant,
+                "text": checked.name,
+                "tokens": used,
+                "calibration": calibrated and calibrated.name,
+                "errors": quality.errors,
+                "perplexity_before": before,
+                "perplexity_after": after,
+            }
+        )
+        return
+    output.print_table(["layer", "error"], [(n, f"{e:.2%}") for n, e in quality.errors.items()])
+    output.console().print()
+    change = "none, as no next token is predicted"
+    if before and after:
+        change = f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.2%})"
+    output.print_facts(
+        {
+            "model": f"{model}, {dtype}, on {source.model.device}",
+            "scheme": quant,
+            "calibration": calibrated and calibrated.name,
+            "text": f"{used:,} tokens of {checked.name}",
+            "perplexity": change,
+        }
+    )
+
+
+def _read(path: Path) -> Text:
+    """UTF-8, or UTF-16 with its byte-order mark, with any line ends."""
+    encoding = "utf-16" if path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        content = path.read_text(encoding)
+    except UnicodeError as error:
+        raise ArgumentError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
+    if not content.strip():
+        raise ArgumentError(f"{path} is empty; pass a file of text")
+    return Text(str(path), content)

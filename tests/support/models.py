@@ -1,0 +1,102 @@
+"""Small transformers models with random weights, and checkpoint folders to edit."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+HIDDEN, FFN, LAYERS, VOCABULARY = 32, 48, 2, 64
+
+_SIZES = {
+    "hidden_size": HIDDEN,
+    "intermediate_size": FFN,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,
+}
+_OTHER_SIZES = {
+    "gpt2": {"n_embd": HIDDEN, "n_layer": LAYERS, "n_head": 2, "initializer_range": 0.2},
+    "t5": {"d_model": HIDDEN, "d_ff": FFN, "num_layers": LAYERS, "num_heads": 2, "d_kv": 16},
+}
+_TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+
+
+def small_model(model_type="llama", **settings):
+    """A model in eval mode, with the head that generates if it has one. No bias is zero."""
+    transformers = pytest.importorskip("transformers")
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    settings = {**_OTHER_SIZES.get(model_type, _SIZES), **_TOKENS, **settings}
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    auto = transformers.AutoModel
+    if config.is_encoder_decoder:
+        auto = transformers.AutoModelForSeq2SeqLM
+    elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and "bert" not in model_type:
+        auto = transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    model = auto.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.2)
+    return model
+
+
+def their_mlps(model):
+    """transformers' own MLPs as functions, in order."""
+    found = []
+    for name, module in model.named_modules():
+        if name.endswith((".mlp", ".DenseReluDense")):
+            found.append(module)
+        elif hasattr(module, "intermediate"):
+            found.append(torch.nn.Sequential(module.intermediate, module.output.dense))
+    return found
+
+
+def write_llama(folder, hidden=HIDDEN, ffn=FFN, dtype=torch.float32, **settings):
+    """The MLPs of a Llama checkpoint, with no need of transformers. Returns its tensors."""
+    shapes = {"gate_proj": (ffn, hidden), "up_proj": (ffn, hidden), "down_proj": (hidden, ffn)}
+    tensors = {
+        f"model.layers.{layer}.mlp.{name}.weight": (torch.randn(shape) / shape[1] ** 0.5).to(dtype)
+        for layer in range(LAYERS)
+        for name, shape in shapes.items()
+    }
+    sizes = {"hidden_size": hidden, "intermediate_size": ffn, "num_hidden_layers": LAYERS}
+    folder.mkdir(exist_ok=True)
+    config = {"model_type": "llama", "hidden_act": "silu", **sizes, **settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return tensors
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, changes, file="model.safetensors"):
+    """Add or replace tensors, and remove those that are None."""
+    tensors = {name: x.clone() for name, x in load_file(folder / file).items()} | changes
+    save_file({name: x for name, x in tensors.items() if x is not None}, folder / file)
+
+
+def from_hub(load, *args, **kwargs):
+    """`load(...)`, or a skip where the hub cannot be reached."""
+    from glulam.checkpoint import HubUnreachableError
+
+    pytest.importorskip("transformers")
+    try:
+        return load(*args, **kwargs)
+    except HubUnreachableError as error:
+        pytest.skip(str(error))
+
+
+def assert_same_layer(actual, expected):
+    """The same parameters, bit for bit."""
+    mine, theirs = dict(actual.named_parameters()), dict(expected.named_parameters())
+    assert mine.keys() == theirs.keys()
+    for name, x in mine.items():
+        assert (x.dtype, x.shape) == (theirs[name].dtype, theirs[name].shape), name
+        assert torch.equal(x.detach().double(), theirs[name].detach().double()), name

@@ -1,0 +1,212 @@
+"""Quantized Hugging Face checkpoints: compressed-tensors' own files, and ours for the rest."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import oracle
+from support.models import assert_same_layer, edit_config, edit_tensors, small_model, write_llama
+
+import glulam
+from glulam.checkpoint import load_mlp
+from glulam.dtypes import FP8
+from glulam.errors import CheckpointError
+
+BLOCK = "model.layers.0.mlp"
+NAMES = {"fc": "gate_proj", "gate": "up_proj", "proj": "down_proj"}
+PRESETS = {
+    "FP8": "fp8",
+    "FP8_DYNAMIC": "fp8_rowwise",
+    "FP8_BLOCK": "fp8_block",
+    "MXFP8": "mxfp8",
+    "W8A8": "int8",
+}
+
+
+def compress(folder, groups, model_type="llama", ignore=(), format=None):
+    """Have compressed-tensors quantize and write a model. Returns it with its weights decoded."""
+    package = pytest.importorskip("compressed_tensors")
+    from compressed_tensors.quantization import apply_quantization_config, utils
+
+    model = small_model(model_type, hidden_size=256, intermediate_size=384).bfloat16()
+    config = package.QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore])
+    apply_quantization_config(model, config)
+    for linear in (m for m in model.modules() if hasattr(m, "weight_scale")):
+        rows, columns = linear.weight_scale.view(len(linear.weight_scale), -1).shape
+        tiles = linear.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+        arguments = linear.quantization_scheme.weights
+        scale, _ = utils.calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments)
+        linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
+        if hasattr(linear, "input_scale"):
+            linear.input_scale.data.fill_(0.25)
+    compressor = package.ModelCompressor.from_pretrained_model(model, quantization_format=format)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return model
+
+
+def decoded(linear):
+    return linear._format.decode(linear.weight, linear.weights_scaling_factor)
+
+
+def assert_taken_as_it_is(folder, model, scheme):
+    mlp, stored = load_mlp(folder), load_file(folder / "model.safetensors")
+    assert mlp.dtype == torch.bfloat16
+    for ours, theirs in NAMES.items():
+        linear, path = getattr(mlp, ours), f"{BLOCK}.{theirs}"
+        assert (linear.scheme.name, linear.weight.itemsize) == (scheme, 1)
+        assert torch.equal(linear.weight.float(), stored[f"{path}.weight"].float())
+        scale = linear.weights_scaling_factor.float()
+        assert torch.equal(scale, stored[f"{path}.weight_scale"].float())
+        assert oracle.relative_error(decoded(linear), model.get_submodule(path).weight) < 4e-3
+    x = torch.randn(16, 256, dtype=torch.bfloat16)
+    with torch.no_grad():  # compressed-tensors rounds the inputs too, with bfloat16 scales
+        assert oracle.relative_error(mlp(x), model.get_submodule(BLOCK)(x)) < 0.06
+    for rank in range(4):
+        mapping = glulam.Mapping(4, rank, tp_size=4)
+        assert_same_layer(load_mlp(folder, mapping=mapping), glulam.shard(mlp, mapping))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_compressed_tensors(preset, tmp_path):
+    assert_taken_as_it_is(tmp_path, compress(tmp_path, {preset: ["Linear"]}), PRESETS[preset])
+
+
+def test_compressed_tensors_with_int8_weights_alone(tmp_path):
+    weights = {"num_bits": 8, "type": "int", "strategy": "channel"}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    model = compress(tmp_path, groups, format="int-quantized")
+    assert_taken_as_it_is(tmp_path, model, "int8_weight_only")
+    compress(tmp_path, groups, format="pack-quantized")
+    with pytest.raises(CheckpointError, match="weight_packed"):
+        load_mlp(tmp_path)
+
+
+def test_compressed_tensors_with_several_groups_and_ignored_layers(tmp_path):
+    groups = {"FP8_DYNAMIC": ["re:.*(gate|up)_proj"], "W8A8": ["re:.*down_proj"]}
+    compress(tmp_path, groups | {"W4A16": ["re:.*q_proj"]}, ignore=["re:.*layers.1.*down_proj"])
+    first, second = load_mlp(tmp_path, 0), load_mlp(tmp_path, 1)
+    assert (first.gate.scheme.name, first.proj.scheme.name) == ("fp8_rowwise", "int8")
+    assert (second.gate.scheme.name, second.proj.scheme) == ("fp8_rowwise", None)
+
+
+@pytest.mark.parametrize("preset", ["FP8", "FP8_BLOCK", "W8A8"])
+def test_a_quantized_packed_weight_is_divided_half_by_half(preset, tmp_path):
+    model = compress(tmp_path, {preset: ["Linear"]}, "phi3")
+    weight = model.get_submodule(BLOCK).gate_up_proj.weight.unflatten(0, (2, 3, 128))
+    part = load_mlp(tmp_path, mapping=glulam.Mapping(3, 1, tp_size=3))
+    assert oracle.relative_error(decoded(part.fc), weight[:, 1].flatten(0, 1)) < 4e-3
+
+
+@pytest.mark.parametrize(
+    ("preset", "message"), [("W4A16", "4-bit int"), ("W4A16_ASYM", "with zero points")]
+)
+def test_compressed_tensors_that_are_refused(preset, message, tmp_path):
+    compress(tmp_path, {preset: ["re:.*mlp.*proj"]})
+    with pytest.raises(CheckpointError, match=message):
+        load_mlp(tmp_path)
+
+
+# The config, the scheme, the name of the scale, and the rows and columns that share one.
+OTHERS = {
+    "deepseek": (
+        {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+        ("fp8_block", "weight_scale_inv", (128, 128)),
+    ),
+    "minimax": ({"quant_method": "mxfp8"}, ("mxfp8", "weight_scale_inv", (1, 32))),
+    "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, ("fp8", "weight_scale", None)),
+    "static": (
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        ("fp8", "weight_scale", None),
+    ),
+}
+
+
+def write_quantized(folder, format):
+    """Random codes and scales, with partial blocks. Returns the values that they stand for."""
+    settings, (scheme, scale_name, block) = OTHERS[format]
+    tensors = write_llama(folder, 160, 300, quantization_config=settings, torch_dtype="float16")
+    changes, values = {}, {}
+    for name, weight in tensors.items():
+        (height, width), path = weight.shape, name.removesuffix(".weight")
+        rows, columns = block or weight.shape
+        exponents = torch.randint(-8, -2, (-(-height // rows), -(-width // columns)))
+        scale = (exponents + 127).byte() if scheme == "mxfp8" else exponents.exp2()
+        changes[name] = torch.randn_like(weight).to(FP8)
+        changes[f"{path}.{scale_name}"] = scale if block else scale.view(())
+        if not block:
+            changes[f"{path}.input_scale"] = torch.tensor(0.125)
+        spread = torch.kron(exponents.exp2(), torch.ones(rows, columns))[:height, :width]
+        values[path] = changes[name].float() * spread
+    edit_tensors(folder, changes)
+    return values
+
+
+@pytest.mark.parametrize("format", OTHERS)
+def test_the_other_formats(format, tmp_path):
+    values, mlp = write_quantized(tmp_path, format), load_mlp(tmp_path)
+    assert (mlp.dtype, mlp.proj.scheme.name) == (torch.float16, OTHERS[format][1][0])
+    for ours, theirs in NAMES.items():
+        assert torch.equal(decoded(getattr(mlp, ours)), values[f"{BLOCK}.{theirs}"])
+    if mlp.proj.scheme.static:
+        assert mlp.proj.activation_scaling_factor.tolist() == [0.125]
+    for rank in range(4):
+        mapping = glulam.Mapping(4, rank, tp_size=4)
+        assert_same_layer(load_mlp(tmp_path, mapping=mapping), glulam.shard(mlp, mapping))
+
+
+def test_modelopts_own_file(tmp_path):
+    write_quantized(tmp_path, "modelopt")
+    expected = load_mlp(tmp_path)
+    edit_config(tmp_path, quantization_config=None)
+    with pytest.raises(CheckpointError, match=r"is fp8, but the config's quantization \(none\)"):
+        load_mlp(tmp_path)
+    settings = {"quant_algo": "FP8", "kv_cache_quant_algo": None, "exclude_modules": ["lm_head"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    assert_same_layer(load_mlp(tmp_path), expected)
+
+
+def test_a_float_layer_must_be_one_that_the_config_leaves_out(tmp_path):
+    settings = OTHERS["deepseek"][0]
+    write_llama(tmp_path, quantization_config=settings | {"modules_to_not_convert": ["layers.0"]})
+    assert load_mlp(tmp_path, 0).fc.scheme is None
+    with pytest.raises(CheckpointError, match="weight_scale_inv is missing"):
+        load_mlp(tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "value", "message"),
+    [
+        ("modelopt", "input_scale", None, "input_scale is missing"),
+        ("modelopt", "weight_scale", None, "weight_scale is missing"),
+        ("modelopt", "weight_scale", torch.tensor(torch.nan), "weight_scale must be finite"),
+        ("modelopt", "input_scale", torch.tensor(0.0), "input_scale must be finite and positive"),
+        ("modelopt", "weight_zero_point", torch.ones(1), "weight_zero_point"),
+        ("deepseek", "weight_scale_inv", torch.ones(2, 3), r"\[2, 3\].*\[3, 2\]"),
+        ("minimax", "weight_scale_inv", torch.ones(300, 5), "is float32.*asks for uint8"),
+    ],
+)
+def test_scales_that_are_refused(format, name, value, message, tmp_path):
+    write_quantized(tmp_path, format)
+    edit_tensors(tmp_path, {f"{BLOCK}.up_proj.{name}": value})
+    with pytest.raises(CheckpointError, match=message):
+        load_mlp(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "'awq' with 4-bit weights"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'NVFP4'"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"\[64, 64\]"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
+    ],
+)
+def test_formats_that_are_refused(settings, message, tmp_path):
+    write_llama(tmp_path, quantization_config=settings)
+    with pytest.raises(CheckpointError, match=message):
+        load_mlp(tmp_path)
