@@ -73,7 +73,7 @@ def build(
         {
             "model": source.name,
             "layer": describe(mlp),
-            "backend": api.version() if backend == "tensorrt" else backend,
+            "backend": output.backend(backend),
             "engine": f"{output.sizes(sizes)}, built in {output.duration(seconds)}",
             "run it": f"{f'mpirun -n {ranks} ' * (ranks > 1)}glulam run {output_dir}",
         }

@@ -48,8 +48,8 @@ def execute_on_ranks(folder: Path, ranks: int, x: torch.Tensor, repeat: int) -> 
     """Start `mpirun glulam run` on an engine folder, beside which the tensors are passed."""
     x_file, y_file = (folder.with_name(f"{name}.safetensors") for name in "xy")
     write_tensor(x_file, "x", x)
-    arguments = ["--input", x_file, "--output", y_file, "--repeat", str(repeat), "--json"]
-    launch = local_launch(ranks, [sys.executable, "-m", "glulam", "run", folder, *arguments])
+    options = [f"--input={x_file}", f"--output={y_file}", f"--repeat={repeat}", "--json"]
+    launch = local_launch(ranks, [sys.executable, "-m", "glulam", "run", folder, *options])
     paths = launch.environment.get("PYTHONPATH"), str(Path(__file__).parents[2])
     launch.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # if not installed
     with output.working(f"Running {ranks} ranks under mpirun"):

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from glulam.backends.tensorrt import api
 from glulam.distributed.job import launcher_rank
 
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one line of JSON.")]
@@ -77,6 +78,11 @@ def working(what: str) -> Iterator[None]:
     with progress() as bars:
         bars.add_task(what, total=None)
         yield
+
+
+def backend(name: str) -> str:
+    """TensorRT is shown with its package and version."""
+    return api.version() if name == "tensorrt" else name
 
 
 def sizes(counts: Sequence[int]) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -54,33 +53,39 @@ class Trial:
         """Print how `mlp`, which was made from `source`, does on `x`, and return its result."""
         with torch.no_grad():
             expected = copy.deepcopy(source.mlp).double()(x.double())
-        tokens, start = math.prod(x.shape[:-1]), time.perf_counter()
-        sizes, (y, device, seconds) = self._build_and_run(mlp, x, tokens)
-        spare = self._spare_sizes(mlp, tokens) if self.spare_tensorrt else None
-        error, total = measure(y, expected), time.perf_counter() - start
+        tokens = math.prod(x.shape[:-1])
+        sizes, (y, device, seconds) = self._build_and_run(mlp, x, max(1, tokens))
+        spare = self._spare_sizes(mlp, max(1, tokens)) if self.spare_tensorrt else None
+        error = measure(y, expected)
+        results = {
+            "model": source.name,
+            "dtype": dtype_name(mlp.dtype),
+            "scheme": scheme_name(mlp),
+            "backend": self.backend,
+            "device": device,
+            "ranks": self.ranks,
+            "engine_bytes": sizes,
+            "tensorrt_engine_bytes": spare,
+            "tokens": tokens,
+            "seconds": seconds,
+            "error": error._asdict(),
+        }
+        not_run = "built but not run: with no GPU, the torch backend ran"
+        kind = scheme_name(source.mlp) or "float"
+        facts = {
+            "model": source.name,
+            "layer": describe(mlp),
+            "backend": output.backend(self.backend),
+            "device": f"{device}, {self.ranks} ranks" if self.ranks > 1 else device,
+            "engine": output.sizes(sizes),
+            "TensorRT": spare and f"{output.sizes(spare)}, {not_run}",
+            "time": f"{output.duration(seconds)} for {tokens} tokens",
+            "error": f"{100 * error.rms:.3g}% RMS against the unsharded {kind} model",
+        }
         if as_json:
-            results = {"model": source.name, "dtype": dtype_name(mlp.dtype)}
-            results |= {"scheme": scheme_name(mlp), "backend": self.backend, "device": device}
-            figures = {"ranks": self.ranks, "tokens": tokens, "seconds": seconds}
-            files = {"engine_bytes": sizes, "tensorrt_engine_bytes": spare}
-            output.print_json({**results, **figures, **files, "error": error._asdict()})
+            output.print_json(results)
         else:
-            kind = scheme_name(source.mlp) or "float"
-            output.print_facts(
-                {
-                    "model": source.name,
-                    "layer": describe(mlp),
-                    "backend": api.version() if self.backend == "tensorrt" else self.backend,
-                    "device": f"{device}, {self.ranks} ranks" if self.ranks > 1 else device,
-                    "engine": output.sizes(sizes),
-                    "TensorRT": spare
-                    and f"{output.sizes(spare)}, built but not run: with no GPU, the torch "
-                    "backend ran",
-                    "time": f"{output.duration(seconds)} for {tokens} tokens "
-                    f"({output.duration(total)} to build, start and run)",
-                    "error": f"{100 * error.rms:.3g}% RMS against the unsharded {kind} model",
-                }
-            )
+            output.print_facts(facts)
         if error.rms > (usual := limit_for(mlp.dtype, mlp.fc.scheme).rms):
             output.note(f"The error is above the {100 * usual:.3g}% that this precision explains.")
         return y

@@ -28,12 +28,16 @@ def reporting(report: Report) -> Iterator[None]:
 @contextmanager
 def monitored(config: Any) -> Iterator[None]:
     """Around a build with `config`. TensorRT drops what a callback raises, even Ctrl-C."""
-    report = _report.get()
-    if report is None:
-        yield
-        return
-    phases: dict[str, list[int]] = {}  # the steps done and to do, outermost first
     interrupts: list[KeyboardInterrupt] = []
+    if report := _report.get():
+        config.progress_monitor = _kept_alive = _monitor(report, interrupts)
+    yield
+    if interrupts:
+        raise interrupts[0]
+
+
+def _monitor(report: Report, interrupts: list[KeyboardInterrupt]) -> Any:
+    phases: dict[str, list[int]] = {}  # the steps done and to do, outermost first
 
     class Monitor(api.library().IProgressMonitor):  # type: ignore[misc]
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
@@ -53,8 +57,4 @@ def monitored(config: Any) -> Iterator[None]:
                 interrupts.append(interrupt)
             return not interrupts
 
-    config.progress_monitor = monitor = Monitor()
-    yield
-    del monitor  # TensorRT needed it alive until here
-    if interrupts:
-        raise interrupts[0]
+    return Monitor()
