@@ -45,9 +45,11 @@ def _activate(
         write(out, y, rows, start, height, width)
 
 
-def _tile(operands: Operands, width: int) -> Tile:
-    size, warps = (1024, 4) if operands.height * width > 1 << 20 else (512, 4)
-    return shape_tile(size, warps, width, operands.matrices[0].column_stride > 1)
+def _tile(operands: Operands, width: int, formula: Formula) -> Tile:
+    """Small launches wait on latency. On an H100 at 16 x 12288, geglu's backward takes 13% less
+    with 2 elements a thread than with the 8 that fill a 16-byte access."""
+    size = 1024 if operands.height * width > 1 << 20 else 512 if len(formula.steps) < 10 else 256
+    return shape_tile(size, 4, width, operands.matrices[0].column_stride > 1)
 
 
 def activate(
@@ -73,7 +75,7 @@ def activate(
     if out.numel() == 0:
         return out
     width = source.shape[-1] if source.shape else 1
-    tile = _tile(source, width)
+    tile = _tile(source, width, formula)
     with torch.cuda.device_of(x):
         _activate[tile.grid(source.height, width)](
             out,

@@ -172,24 +172,30 @@ def _packed_columns(columns, width, PACKING: tl.constexpr):
 
 
 @triton.jit
+def _load_packed(matrix, rows, start, height, width, PACKING: tl.constexpr, COLUMNS: tl.constexpr):
+    if _is_fine(PACKING):
+        columns, inside = span(rows, 2 * start, height, 2 * width, 2 * COLUMNS)
+        x = _load(matrix, rows, columns, inside, height)
+        x = x.reshape(rows.shape[0], COLUMNS // PACKING.interleave, 2, PACKING.interleave)
+        first, second = x.permute(0, 1, 3, 2).reshape(rows.shape[0], COLUMNS, 2).split()
+    else:
+        columns, inside = span(rows, start, height, width, COLUMNS)
+        left, right = _packed_columns(columns, width, PACKING)
+        first = _load(matrix, rows, left, inside, height)
+        second = _load(matrix, rows, right, inside, height)
+    return (first, second) if PACKING.gate_first else (second, first)
+
+
+@triton.jit
 def read(matrices, rows, start, height, width, PACKING: tl.constexpr, COLUMNS: tl.constexpr):
     """A tuple with a tile of each matrix; the first gives a gate and a linear part if packed."""
     columns, inside = span(rows, start, height, width, COLUMNS)
     if PACKING is None:
         tiles = (_load(matrices[0], rows, columns, inside, height),)
     else:
-        if _is_fine(PACKING):
-            both, present = span(rows, 2 * start, height, 2 * width, 2 * COLUMNS)
-            x = _load(matrices[0], rows, both, present, height)
-            x = x.reshape(rows.shape[0], COLUMNS // PACKING.interleave, 2, PACKING.interleave)
-            first, second = x.permute(0, 1, 3, 2).reshape(rows.shape[0], COLUMNS, 2).split()
-        else:
-            left, right = _packed_columns(columns, width, PACKING)
-            first = _load(matrices[0], rows, left, inside, height)
-            second = _load(matrices[0], rows, right, inside, height)
-        tiles = (first, second) if PACKING.gate_first else (second, first)
+        tiles = _load_packed(matrices[0], rows, start, height, width, PACKING, COLUMNS)
     for index in tl.static_range(1, len(matrices)):
-        tiles += (_load(matrices[index], rows, columns, inside, height),)
+        tiles += (_load(matrices[index], rows, columns, inside, height),)  # type: ignore[assignment]
     return tiles
 
 

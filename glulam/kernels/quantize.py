@@ -29,13 +29,13 @@ from glulam.kernels.operands import (
     span,
     write,
 )
+from glulam.kernels.target import target_of
 from glulam.packing import Packing
 from glulam.quantization.formats import Format, Quantized
 
 _IDENTITY = Formula(1, (), (0,))
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 _LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
-_WIDEST_HELD_ROW = 32768
 
 
 class _Job(NamedTuple):
@@ -48,10 +48,14 @@ class _Job(NamedTuple):
 
 
 @triton.jit
-def _values(job, rows, start, height, FORMULA, PACKING, COLUMNS: tl.constexpr):
-    """A tile of the formula's results, with zeros past the edges."""
+def _values(
+    job, rows, start, height, FORMULA, PACKING, COLUMNS: tl.constexpr, PADDED: tl.constexpr = True
+):
+    """A tile of the formula's results. Past the edges it holds zeros only if PADDED."""
     y = FORMULA(*read(job.matrices, rows, start, height, job.width, PACKING, COLUMNS))
-    return tl.where(span(rows, start, height, job.width, COLUMNS)[1], y, 0.0)
+    if PADDED:
+        y = tl.where(span(rows, start, height, job.width, COLUMNS)[1], y, 0.0)
+    return y
 
 
 @triton.jit
@@ -61,12 +65,28 @@ def _divide(x, scale, BOUNDED: tl.constexpr):
     A bare product with the reciprocal would round ties, which 16-bit data is full of, the wrong
     way. Unless the quotient is known to be BOUNDED, a clamp keeps infinity from becoming NaN.
     """
-    reciprocal = tl.div_rn(1.0, scale)
+    reciprocal = 1.0 / scale
     quotient = x * reciprocal
     if not BOUNDED:
         quotient = tl.clamp(quotient, -1024.0, 1024.0)
     excess = tl.fma(quotient, tl.minimum(scale, _LARGEST_FLOAT), x * -1.0)
     return tl.fma(excess, reciprocal * -1.0, quotient)
+
+
+@triton.jit
+def _fitted_codes(y, scale, CODES: tl.constexpr):
+    """`to_codes` under a scale from the values' own maximum, which leaves nothing to saturate."""
+    scaled = _divide(y, scale, True)
+    if CODES == tl.int8:
+        whole = (scaled + 12582912.0).to(tl.int32, bitcast=True)
+        return tl.where(scale <= _LARGEST_FLOAT, whole, 0).to(tl.int8)
+    else:
+        return to_codes(scaled, CODES)
+
+
+@triton.jit
+def _larger(maxima, y):
+    return tl.maximum(maxima, tl.abs(y), propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -107,7 +127,7 @@ def _quantize_tensor(
     else:
         scale = float_scale(tl.load(maximum), CODES)
         tl.store(job.scales, scale, (start == 0) & (tl.program_id(1) == 0))
-    y = FORMULA(*read(job.matrices, rows, start, height, job.width, PACKING, COLUMNS))
+    y = _values(job, rows, start, height, FORMULA, PACKING, COLUMNS, False)
     write(job.codes, to_codes(_divide(y, scale, False), CODES), rows, start, height, job.width)
 
 
@@ -130,12 +150,12 @@ def _quantize_blocks(
     maximum = tl.max(magnitude_bits(y), 2)
     if job.scales.dtype.element_ty == tl.uint8:
         scale = exponent_scale(maximum)
-        scaled = y * exponent_value((254 - scale) & 255)[:, :, None]  # 255, a NaN, stays 255
+        inverse = exponent_value((254 - scale) & 255)  # 255, a NaN, stays 255
+        codes = to_codes(y * inverse[:, :, None], CODES)
     else:
         scale = float_scale(maximum, CODES)
-        scaled = _divide(y, scale[:, :, None], True)
-    codes = to_codes(scaled, CODES).reshape(ROWS, COLUMNS)
-    write(job.codes, codes, rows, start, height, job.width)
+        codes = _fitted_codes(y, scale[:, :, None], CODES)
+    write(job.codes, codes.reshape(ROWS, COLUMNS), rows, start, height, job.width)
     write(job.scales, scale, rows, start // BLOCK, height, tl.cdiv(job.width, BLOCK))
 
 
@@ -154,27 +174,23 @@ def _quantize_held_rows(
     CODES: tl.constexpr = job.codes.dtype.element_ty
     rows, _ = locate(ROWS, COLUMNS)
     await_inputs(DEPENDENT)
-    inputs = ()
-    for index in tl.static_range(PIECES):
-        inputs += (read(job.matrices, rows, index * COLUMNS, height, job.width, PACKING, COLUMNS),)
-    tl.debug_barrier()  # or the assembler would put off each load until its piece's turn
     pieces = ()
-    bits = tl.zeros((ROWS, COLUMNS), tl.int32)
+    maxima = tl.zeros((ROWS, COLUMNS), tl.float32)
     for index in tl.static_range(PIECES):
-        y = FORMULA(*inputs[index])
-        if index == PIECES - 1:
-            y = tl.where(span(rows, index * COLUMNS, height, job.width, COLUMNS)[1], y, 0.0)
-        pieces += (y,)
-        bits = tl.maximum(bits, magnitude_bits(y))
-    scale = float_scale(tl.max(bits, 1, keep_dims=True), CODES)
+        y = _values(
+            job, rows, index * COLUMNS, height, FORMULA, PACKING, COLUMNS, index == PIECES - 1
+        )
+        pieces += (y,)  # type: ignore[assignment]
+        maxima = _larger(maxima, y)
+    scale = float_scale(tl.max(magnitude_bits(maxima), 1, keep_dims=True), CODES)
     for index in tl.static_range(PIECES):
-        codes = to_codes(_divide(pieces[index], scale, True), CODES)
+        codes = _fitted_codes(pieces[index], scale, CODES)
         write(job.codes, codes, rows, index * COLUMNS, height, job.width)
     tl.store(job.scales + rows, scale, rows < height)
 
 
 @triton.jit(do_not_specialize=["height"])
-def _quantize_streamed_rows(
+def _quantize_rows_twice(
     job,
     height,
     PIECES: tl.constexpr,
@@ -184,20 +200,22 @@ def _quantize_streamed_rows(
     COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    """A row too wide for the registers is computed twice, the second time out of the cache."""
+    """Each of a row's programs finds its scale, and then computes its own pieces again.
+
+    One program serves a row that is too wide for its registers. Several put idle processors to use.
+    """
     CODES: tl.constexpr = job.codes.dtype.element_ty
-    rows, _ = locate(ROWS, COLUMNS)
+    rows, first = locate(ROWS, COLUMNS)
     await_inputs(DEPENDENT)
-    bits = tl.zeros((ROWS, COLUMNS), tl.int32)
-    for index in range(PIECES):
+    maxima = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for index in tl.range(PIECES, loop_unroll_factor=PIECES if PIECES <= 8 else 4):
         y = _values(job, rows, index * COLUMNS, height, FORMULA, PACKING, COLUMNS)
-        bits = tl.maximum(bits, magnitude_bits(y))
-    scale = float_scale(tl.max(bits, 1, keep_dims=True), CODES)
-    for index in range(PIECES):
-        y = _values(job, rows, index * COLUMNS, height, FORMULA, PACKING, COLUMNS)
-        codes = to_codes(_divide(y, scale, True), CODES)
-        write(job.codes, codes, rows, index * COLUMNS, height, job.width)
-    tl.store(job.scales + rows, scale, rows < height)
+        maxima = _larger(maxima, y)
+    scale = float_scale(tl.max(magnitude_bits(maxima), 1, keep_dims=True), CODES)
+    for index in range(tl.program_id(0), PIECES, tl.num_programs(0)):
+        y = _values(job, rows, index * COLUMNS, height, FORMULA, PACKING, COLUMNS, False)
+        write(job.codes, _fitted_codes(y, scale, CODES), rows, index * COLUMNS, height, job.width)
+    tl.store(job.scales + rows, scale, (rows < height) & (first == 0))
 
 
 def _tile(operands: Operands, block: int) -> Tile:
@@ -206,12 +224,18 @@ def _tile(operands: Operands, block: int) -> Tile:
     return shape_tile(size, warps, width, operands.matrices[0].column_stride > 1, block)
 
 
-def _row_tile(operands: Operands) -> Tile:
-    """Each thread takes eight elements, which is 16 bytes of input, from each piece of a row."""
-    width = operands.shape[-1]
-    per_thread = 8 if operands.height <= 256 else 32
-    warps = min(32, max(4, triton.next_power_of_2(width // (32 * per_thread) + 1) // 2))
-    return shape_tile(256 * warps, warps, width, False)
+def _plan_rows(operands: Operands, packed: bool) -> tuple[Any, Tile, int]:
+    """The kernel, its tile, and the columns that the grid covers. A thread takes 8 of a piece."""
+    data, width = operands.matrices[0].data, operands.shape[-1]
+    if operands.height * -(-width // 2048) <= target_of(data.device).processors and width > 4096:
+        return _quantize_rows_twice, Tile(1, 2048, 8), width
+    # A thread holds up to 64 results, or 256 bytes of input. On an H100 at 8192 x 12288, half as
+    # many warps lose 22% on int32 input, and twice as many up to 32% on bfloat16.
+    size = data.itemsize * (len(operands.matrices) + packed)
+    warps = max(4, triton.next_power_of_2(-(-width * max(size, 4) // 8192)))
+    if warps > 16:
+        return _quantize_rows_twice, Tile(1, 4096, 16), 1
+    return _quantize_held_rows, shape_tile(256 * warps, warps, width, False), 1
 
 
 def quantize(
@@ -257,7 +281,6 @@ def quantize(
     elif format.columns is not None:
         launch(_quantize_blocks, _tile(source, format.columns), width, format.columns)
     else:
-        tile = _row_tile(source)
-        kernel = _quantize_held_rows if width <= _WIDEST_HELD_ROW else _quantize_streamed_rows
-        launch(kernel, tile, 1, -(-width // tile.columns))
+        kernel, tile, columns = _plan_rows(source, packing is not None)
+        launch(kernel, tile, columns, -(-width // tile.columns))
     return Quantized(codes, scale, format)

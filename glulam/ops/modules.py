@@ -8,7 +8,7 @@ import torch
 
 from glulam.ops.autograd import Call, apply
 from glulam.ops.compute import find_format
-from glulam.ops.inputs import Input, result_dtype, static_scale
+from glulam.ops.inputs import Input, Scale, result_dtype, static_scale
 from glulam.ops.recipe import encode_options, find_recipe
 
 
@@ -29,7 +29,7 @@ class Activation(torch.nn.Module):
         cache_quantized_input: bool = False,
         glu_interleave_size: int | None = None,
         output_format: str | None = None,
-        output_scale: float | None = None,
+        output_scale: Scale | None = None,
         gradient_format: str | None = None,
         **params: Any,
     ) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from glulam.ops import compute
@@ -42,7 +43,8 @@ def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     block, name, options, dtype = ctx.constants
     again = torch.is_grad_enabled()
     with torch.enable_grad():  # views keep the operands apart where one was made from another
-        x, dy, *scales = inputs = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
+        x, dy, *scales = inputs
         y = compute.in_torch(find_recipe(name, options), x, dy, scales, block, dtype)
     wanted = [t for t in inputs if t is not None and t.requires_grad]
     found = torch.autograd.grad(y, wanted, gradient, create_graph=again, allow_unused=True)
@@ -56,7 +58,7 @@ _activate.register_autograd(_differentiate, setup_context=_save)
 
 def _is_watched(*tensors: torch.Tensor | None) -> bool:
     """Whether a call must pass through the dispatcher, which takes longer than a small kernel."""
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or is_tracing():
         return True
     for x in tensors:
         if x is not None and (

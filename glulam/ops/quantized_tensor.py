@@ -48,7 +48,7 @@ class QuantizedTensor(torch.Tensor):
         block = self.format.columns or 1
         return operators.activate(self.codes, None, [self.scale], block, "identity", "", self.dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.format}, shape={list(self.shape)}, dtype={self.dtype})"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

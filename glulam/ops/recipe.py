@@ -43,7 +43,7 @@ def _constant(key: str, value: Any) -> object:
     if not isinstance(value, Real):
         raise ArgumentError(f"{key} must be a number, text or None, not {type(value).__name__}")
     if torch.compiler.is_compiling():  # which may have made a symbol of what a kernel must know
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)  # type: ignore[arg-type]
     return int(value) if isinstance(value, Integral) else float(value)
 
 

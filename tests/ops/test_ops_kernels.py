@@ -68,5 +68,5 @@ def test_on_hopper_the_kernels_load_16_bytes_at_a_time_and_wait_first():
     for kernel in kernels:
         loads = re.findall(r"ld\.global\S*", kernel["ptx"])
         assert any(".v4.b32" in load for load in loads), kernel["name"]
-        assert sum(".v4.b32" not in load for load in loads) <= 1, kernel["name"]  # a scale
+        assert not any(".b16" in load for load in loads), kernel["name"]
         assert 0 < kernel["ptx"].index("griddepcontrol.wait") < kernel["ptx"].index("ld.global")
