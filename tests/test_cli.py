@@ -105,7 +105,7 @@ def test_build_then_run_under_mpirun(cli, case, backend):
     assert "mpirun -n 2" in cli("run engine", status=1).err
     job = mpirun("run engine --input x.npy --output y.safetensors")
     assert job.returncode == 0, job.stderr
-    assert job.stdout.count("float32 [2, 9, 32], from x.npy") == 1
+    assert job.stdout.count("input    float32 [2, 9, 32], from x.npy") == 1
     assert_close(load_file("y.safetensors")["y"], case)
 
 

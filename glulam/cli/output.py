@@ -15,14 +15,21 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from glulam.backends.tensorrt import api
-from glulam.distributed.job import launcher_rank
+from glulam.distributed.job import launched, launcher_rank
 
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one line of JSON.")]
 
 
 def console(stderr: bool = False) -> Console:
     """Text is printed as it is. Into a file or a pipe, lines are never wrapped."""
-    screen = Console(stderr=stderr, markup=False, highlight=False, quiet=launcher_rank() > 0)
+    screen = Console(
+        stderr=stderr,
+        markup=False,
+        highlight=False,
+        emoji=False,
+        quiet=launcher_rank() > 0,
+        force_terminal=False if launched() else None,  # mpirun fakes one, even into a file
+    )
     if not screen.is_terminal:
         screen.width = 1000
     return screen
