@@ -40,7 +40,7 @@ def within(count: int, limit: int, what: str) -> None:
 def typed(value: Any, kind: type[T]) -> T:
     """`value`, which must be of just this type."""
     if type(value) is not kind:
-        raise TypeError(f"{value!r:.40} is not a {kind.__name__}")
+        raise TypeError(f"{value!r:.40} is not of type {kind.__name__}")
     return value
 
 

@@ -1,4 +1,4 @@
-"""A user's script in which the last rank goes wrong: faulty_job.py FAULT [DEVICE]."""
+"""A user's script in which the last rank goes wrong: faulty_job.py FAULT[@MOMENT] [DEVICE [BACKEND]]."""
 
 import os
 import signal
@@ -9,9 +9,8 @@ import torch
 
 import glulam
 from glulam.distributed.job import launcher_rank
-from glulam.distributed.watchdog import set_timeout
 
-fault, device = [*sys.argv[1:], "cpu"][:2]
+fault, device, backend = sys.argv[1:] + ["cpu", "torch"][len(sys.argv) - 2 :]
 fault, _, moment = fault.partition("@")
 print(f"pid={os.getpid()}", flush=True)
 
@@ -33,25 +32,33 @@ def reach(point):
 
 
 if fault == "stall" and moment == "start":
-    set_timeout(1)
+    glulam.set_timeout(1)
 reach("start")
 world = glulam.mpi_world_size()
 mapping = glulam.Mapping(world, glulam.mpi_rank(), tp_size=world)
-engine = glulam.build(glulam.shard(glulam.layers.GatedMLP(8, 10, "silu"), mapping), backend="torch")
-x = torch.ones(2, 8, device=device)
+mlp = glulam.layers.GatedMLP(8, 10, "silu", dtype="float16")
+engine = glulam.build(glulam.shard(mlp, mapping), backend=backend)
+x = torch.ones(2, 8, dtype=mlp.dtype, device=device)
 reach("built")
 engine(x).cpu()
+if x.is_cuda:  # the wait then shows only in a synchronize, with no code of glulam's running
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        engine(x)
 try:
     sys.exit(5)  # an exit that is caught, as around argparse, ends nothing
 except SystemExit as caught:
     assert caught.code == 5
 if fault == "stall":
-    set_timeout(1)
+    glulam.set_timeout(1)
 reach("running")
 if fault == "exit":  # a wait that glulam knows nothing of
     from mpi4py import MPI
 
     MPI.COMM_WORLD.Barrier()
-engine(x).cpu()
+if x.is_cuda:
+    graph.replay()
+    torch.cuda.synchronize()
+else:
+    engine(x)
 print("finished", flush=True)
 sys.exit(0)

@@ -48,8 +48,9 @@ class Case(NamedTuple):
         return glulam.quantize_model(mlp, self.scheme, [self.tokens(16)]) if self.scheme else mlp
 
     def check(self, actual, expected, *, same_kernels=True):
-        """Shards agree to rounding, unless a scale is taken over a whole row of proj's input."""
-        coarse = self.scheme in ("fp8_rowwise", "int8") or (self.scheme and not same_kernels)
+        """Shards agree to rounding, unless a dynamic scale sees less of a row, or sees padding."""
+        rescaled = ["fp8_rowwise", "int8"] + ["fp8_block", "mxfp8"] * (self.layout == "sigmoid")
+        coarse = self.scheme in rescaled or (self.scheme and not same_kernels)
         limit = SAME_SCHEME if coarse else ROUNDING[self.dtype]
         assert actual.shape == expected.shape, self
         assert actual.dtype == expected.dtype, self

@@ -1,0 +1,94 @@
+"""Engines that earlier releases saved must load and give the same results for ever.
+
+Never make them again. For a new format, run this file to add a folder beside the old ones.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import glulam
+from glulam.backends.tensorrt import api
+from glulam.errors import EngineError
+from glulam.runtime import saving
+from glulam.runtime.config import FORMAT_VERSION
+from glulam.runtime.loading import verify_files
+from glulam.testing import assert_close
+from glulam.testing.ranks import run_on_ranks
+
+ENGINES = Path(__file__).parent / "fixtures" / "engines"
+BUILDS = {  # backend, scheme, ranks
+    "torch": ("torch", None, 1),
+    "torch-mxfp8": ("torch", "mxfp8", 1),
+    "torch-fp8-tp2": ("torch", "fp8", 2),
+    "triton-int8": ("triton", "int8", 1),
+    "tensorrt": ("tensorrt", None, 1),
+}
+
+
+def wave(step, *shape):
+    """Values that depend on no random generator."""
+    angles = torch.arange(torch.Size(shape).numel(), dtype=torch.float64).square() * step
+    return angles.sin().view(shape).half()
+
+
+X = wave(0.1, 11, 8)
+WEIGHTS = {"fc": wave(0.2, 20, 8), "gate": wave(0.3, 20, 8), "proj": wave(0.4, 8, 20) / 8}
+
+
+def exact():
+    x, (fc, gate, proj) = X.double(), (weight.double() for weight in WEIGHTS.values())
+    return (torch.nn.functional.silu(x @ fc.T) * (x @ gate.T)) @ proj.T
+
+
+def run(folder, device="cpu"):
+    return glulam.load_engine(folder)(X.to(device))
+
+
+every_format = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+
+
+@every_format
+@pytest.mark.parametrize("name", ["torch", "torch-mxfp8", "triton-int8"])
+def test_an_old_engine_runs(version, name, device):
+    if name.startswith("triton") and torch.cuda.is_available() and device.type == "cpu":
+        pytest.skip("Triton runs on the GPU here")
+    result = run(ENGINES / f"format{version}" / name, device)
+    assert_close(result, exact(), scheme=BUILDS[name][1])
+
+
+@every_format
+def test_an_old_engine_of_two_ranks_runs(version):
+    for result in run_on_ranks(run, 2, ENGINES / f"format{version}" / "torch-fp8-tp2"):
+        assert_close(result, exact(), scheme="fp8")
+
+
+@every_format
+def test_an_old_tensorrt_engine_loads_in_its_own_tensorrt_alone(version, device, tmp_path):
+    folder = tmp_path / "engine"
+    shutil.unpack_archive(ENGINES / f"format{version}" / "tensorrt.tar.xz", folder)
+    built_with = verify_files(folder).tensorrt_version
+    if built_with != api.version():
+        with pytest.raises(EngineError, match=built_with):
+            glulam.load_engine(folder)
+    elif device.type == "cuda":
+        assert_close(run(folder, device), exact())
+    else:
+        assert glulam.load_engine(folder).max_tokens == 8
+
+
+if __name__ == "__main__":
+    mlp = glulam.layers.GatedMLP(8, 20, "silu", bias=False, dtype="float16")
+    for name, weight in WEIGHTS.items():
+        getattr(mlp, name).weight.value = weight
+    (root := ENGINES / f"format{FORMAT_VERSION}").mkdir(parents=True)
+    for name, (backend, scheme, ranks) in BUILDS.items():
+        model = glulam.quantize_model(mlp, scheme, [X]) if scheme else mlp
+        with saving(root / name) as draft:
+            for rank in range(ranks):
+                shard = glulam.shard(model, glulam.Mapping(ranks, rank, tp_size=ranks))
+                draft.add(glulam.build(shard, max_tokens=8, backend=backend))
+    shutil.make_archive(root / "tensorrt", "xztar", root / "tensorrt")  # a tenth of the size
+    shutil.rmtree(root / "tensorrt")
