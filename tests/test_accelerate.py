@@ -226,3 +226,18 @@ def test_generate_runs_on_triton_with_one_copy_of_the_weights(scheme):
     assert greedy(model).shape == (2, 20)
     with pytest.raises(ArgumentError, match="cannot become"):
         model.model.layers[0].mlp.cpu()
+
+
+def generate_on_gpus():
+    mapping = glulam.Mapping(2, glulam.mpi_rank(), tp_size=2)
+    model = small_model(**WIDE).to(f"cuda:{mapping.rank % torch.cuda.device_count()}")
+    expected = greedy(model)
+    accelerate(model, mapping=mapping)
+    return greedy(model).tolist(), expected.tolist(), model.model.layers[0].mlp.engine.backend
+
+
+@pytest.mark.gpu
+def test_two_ranks_generate_the_same_tokens_on_triton():
+    pytest.importorskip("transformers")
+    for actual, expected, backend in run_on_ranks(generate_on_gpus, 2):
+        assert (actual, backend) == (expected, "triton")

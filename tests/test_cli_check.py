@@ -77,3 +77,13 @@ def test_failures_are_one_line(tmp_path, capsys):
     fails("model.layers.2", "--quant=int8")
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp8"})
     fails("quantized already", "--quant=int8")
+
+
+@pytest.mark.gpu
+def test_it_runs_on_a_gpu(tmp_path, capsys):
+    save(tmp_path)
+    status, out, _ = check(capsys, tmp_path, "--quant=fp8", "--dtype=bfloat16", "--tokens=600")
+    errors = [float(line.split()[1][:-1]) for line in out.splitlines() if ".mlp" in line]
+    assert (status, len(errors)) == (0, 2)
+    assert all(2 < error < 12 for error in errors)
+    assert "on cuda" in out

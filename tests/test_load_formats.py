@@ -118,6 +118,10 @@ OTHERS = {
     ),
     "minimax": ({"quant_method": "mxfp8"}, ("mxfp8", "weight_scale_inv", (1, 32))),
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, ("fp8", "weight_scale", None)),
+    "modelopt rows": (
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        ("fp8_rowwise", "weight_scale", (1, 300)),
+    ),
     "static": (
         {"quant_method": "fp8", "activation_scheme": "static"},
         ("fp8", "weight_scale", None),

@@ -97,7 +97,9 @@ class Files:
             if status == 404 and name != CONFIG:
                 return None
             if status in (401, 403, 404):
-                raise CheckpointError(
+                # A refusal that is not the hub's own comes from a proxy or a mirror.
+                own = isinstance(error, self._hub.errors.RepositoryNotFoundError)
+                raise (CheckpointError if own else HubUnreachableError)(
                     f"there is no such folder, and the hub answers {status} for {name}; check the "
                     "name, and for a gated or private model run `hf auth login`"
                 ) from error

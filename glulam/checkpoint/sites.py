@@ -103,14 +103,13 @@ class Site:
 
 def sites_of(model: Any) -> list[Site]:
     """Every MLP of a transformers model, in the order in which `load_mlp` numbers them."""
-    if not isinstance(model, torch.nn.Module) or not hasattr(
-        getattr(model, "config", 0), "to_dict"
-    ):
+    settings: Any = getattr(model, "config", None)
+    if not isinstance(model, torch.nn.Module) or not hasattr(settings, "to_dict"):
         raise ArgumentError(
             f"expected a transformers model, not {type(model).__name__}; "
             "for glulam's own layers use quantize_model, shard and build"
         )
-    config = text_config(model.config.to_dict())
+    config = text_config(settings.to_dict())
     family = family_of(config)
     blocks = family.blocks(name for name, _ in model.named_modules())
     return [Site(model, path, family, family.hidden_act(config)) for path in blocks.values()]

@@ -57,9 +57,8 @@ def accelerate(
         layers = _quantized(model, sites, wanted, chosen, calibration, report)
     for site, mlp in layers:
         site.install(AcceleratedMLP(shard(mlp, mapping) if mapping else mlp, backend))
-        for module in model.modules() if site is sites[0] else ():
-            if hasattr(module, "save_pretrained"):
-                vars(module)["save_pretrained"] = _refuse_to_save
+        if site is sites[0]:
+            _forbid_save_pretrained(model)
     return model
 
 
@@ -94,6 +93,13 @@ def _quantized(
             original, mlp = mlp, copy_with(mlp, quantized_linears(Unit.of(mlp), scheme, own))
             errors.add(site.path, layer_error(original, mlp, sample))
         yield site, mlp
+
+
+def _forbid_save_pretrained(model: torch.nn.Module) -> None:
+    """`from_pretrained` would not know our tensors' names, and would leave the MLPs random."""
+    for module in model.modules():
+        if hasattr(module, "save_pretrained"):
+            vars(module)["save_pretrained"] = _refuse_to_save
 
 
 def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:

@@ -16,6 +16,7 @@ from glulam.checkpoint.texts import Text, calibration_text, checking_text
 from glulam.cli import options, output
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.quantization.schemes import SCHEMES
+from glulam.transforms.report import WARN_ABOVE
 
 CALIBRATION_TOKENS = 2048
 
@@ -48,6 +49,8 @@ def check(
     calibration = source.batches(calibrated.content, CALIBRATION_TOKENS) if calibrated else None
     with output.working(f"Running the model before and after {quant}"):
         quality = quantize_and_compare(source.model, quant, batches, calibration, exclude or ())
+    if large := [name for name, error in quality.errors.items() if not error <= WARN_ABOVE]:
+        output.note(f"Errors above {WARN_ABOVE:.0%}, which --exclude avoids: {', '.join(large)}")
     before, after = quality.before, quality.after
     used = sum(batch["input_ids"].numel() for batch in batches)
     if as_json:

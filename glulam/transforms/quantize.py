@@ -90,7 +90,8 @@ def observe(
     calibration: Iterable[Any] | None,
 ) -> tuple[dict[str, torch.Tensor | None], list[torch.Tensor | None]]:
     """Each wanted linear's input maximum (None in a dynamic scheme), and each group's inputs."""
-    observers, firsts = {}, []
+    observers: dict[str, Observer] = {}
+    firsts = []
     for linears in groups:
         first = next(iter(linears))
         observers |= {path: Observer(linear, path == first) for path, linear in linears.items()}
