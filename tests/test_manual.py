@@ -33,6 +33,7 @@ def script_of(page):
 def sandbox(tmp_path, monkeypatch):
     """An empty folder to work in, and registries that are as before at the end."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["python"])
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     before = [(registry, dict(registry)) for registry in (ACT2FN, SCHEMES)]
     yield
@@ -66,5 +67,8 @@ def test_an_example_runs(path):
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", path]
     elif re.search(r"^\s*mpirun ", path.read_text(), re.MULTILINE):
         command, environment = local_launch(2, command)
+    else:  # which spares a new process its imports
+        runpy.run_path(str(path), run_name="__main__")
+        return
     job = subprocess.run(command, env=environment, input="", capture_output=True, text=True)
     assert job.returncode == 0, job.stdout + job.stderr
