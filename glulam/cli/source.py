@@ -19,7 +19,7 @@ from glulam.layers.mlp import MLP, GatedMLP
 from glulam.quantization.schemes import SCHEMES
 from glulam.transforms.quantize import quantize_model
 
-_CALIBRATION_TOKENS = 2048
+CALIBRATION_TOKENS = 2048
 
 
 class Source:
@@ -34,7 +34,7 @@ class Source:
     def saved_ranks(self) -> int | None:
         """The TP size of a TensorRT-LLM checkpoint, and None for a Hugging Face one."""
         checkpoint = open_checkpoint(self._model)
-        return checkpoint._tp if isinstance(checkpoint, TensorRTLLMCheckpoint) else None
+        return checkpoint.tp_size if isinstance(checkpoint, TensorRTLLMCheckpoint) else None
 
     @cached_property
     def _pretrained(self) -> Pretrained:
@@ -60,7 +60,7 @@ class Source:
         if calibration:
             x = read_input(calibration, self.mlp.dtype)
         else:
-            x = self.inputs(calibration_text(), _CALIBRATION_TOKENS, "--calibration")
+            x = self.inputs(calibration_text(), CALIBRATION_TOKENS, "--calibration")
         return quantize_model(self.mlp, scheme, [x])
 
 
