@@ -99,7 +99,7 @@ def test_an_unfinished_save_is_reported_at_exit(tmp_path, caplog):
     [
         ({"max_tokens": 4}, r"rank 0 has input float32 \[1..8192, 8\] and rank 1 has .*1..4"),
         ({"backend": "triton"}, "rank 0 has backend torch and rank 1 has backend triton"),
-        ({"world": 3}, "rank 0 has world_size 2 and rank 1 has world_size 3"),
+        ({"world": 3}, "rank 0 has mapping .*'world_size': 2.* and rank 1 .*'world_size': 3"),
         ({"model": Case(scheme="int8").model()}, "rank 0 has steps"),
         ({"rank": 0}, r"the ranks \[1\] are missing"),
     ],
@@ -169,7 +169,8 @@ def test_saves_and_loads_may_overlap(tmp_path):
 
     def churn(engine):
         for _ in range(10):
-            engine.save(tmp_path)
+            with saving(tmp_path) as draft:
+                draft.add(engine)
             assert load_engine(tmp_path)(X).tolist() in results
 
     with ThreadPoolExecutor(3) as pool:

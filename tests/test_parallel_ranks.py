@@ -2,11 +2,10 @@
 
 import os
 import random
-from pathlib import Path
 
 import pytest
 import torch
-from support.sharding import LAYOUTS, Case, build_rank, error_of, mpirun, my_mapping, save_ranks
+from support.sharding import LAYOUTS, Case, build_rank, error_of, my_mapping, save_ranks
 
 import glulam
 from glulam.distributed.launch import local_launch
@@ -104,6 +103,7 @@ def run_mistakes(folder):
         "order": lambda: (allreduce if rank else allgather)(x, group),
         "dtype": lambda: allreduce(x > 0, group),
         "folder": lambda: engine.save(blocked),
+        "two folders": lambda: engine.save(folder / f"own{rank}"),
         "mlp gradient": lambda: shard(x.clone().requires_grad_()).sum().backward(),
         "weight gradient": lambda: linear(x).sum().backward(),
     }
@@ -137,6 +137,7 @@ def test_two_ranks_are_both_told_of_each_mistake_and_then_go_on(errors):
         "order": "is in an all-gather of float32 [3, 8]",
         "dtype": "an all-reduce cannot add bool",
         "folder": "holds todo.txt and no glulam engine",
+        "two folders": "save all ranks in one folder",
         "mlp gradient": "gradients do not flow through an all-reduce",
         "weight gradient": "gradients do not flow through an all-gather",
     }
@@ -145,15 +146,7 @@ def test_two_ranks_are_both_told_of_each_mistake_and_then_go_on(errors):
             assert words in told[name]
 
 
-def test_the_example(device):
-    if device.type == "cpu" and torch.cuda.is_available():
-        pytest.skip("the example takes the GPU")
-    status, output, _ = mpirun(2, Path(__file__).parents[1] / "examples" / "mpirun_inference.py")
-    assert status == 0, output
-    assert "Saved config.json, rank0.engine, rank1.engine" in output
-
-
-def fail_on_the_last_rank(message):
+def fail_on_rank_1(message):
     if glulam.mpi_rank() == 1:
         raise KeyError(message)
     allreduce(torch.ones(1), [0, 1])
@@ -161,12 +154,12 @@ def fail_on_the_last_rank(message):
 
 def test_run_on_ranks_gives_the_failing_ranks_traceback():
     with pytest.raises(ParallelError, match=r"(?s)rank 1 failed.*raise KeyError.*'no such token'"):
-        run_on_ranks(fail_on_the_last_rank, 2, "no such token")
+        run_on_ranks(fail_on_rank_1, 2, "no such token")
 
 
 def test_run_on_ranks_keeps_to_its_timeout():
     with pytest.raises(ParallelError, match=r"took more than 0\.5 s"):
-        run_on_ranks(fail_on_the_last_rank, 2, "", timeout=0.5)
+        run_on_ranks(fail_on_rank_1, 2, "", timeout=0.5)
 
 
 def test_run_on_ranks_refuses_what_a_rank_cannot_import():

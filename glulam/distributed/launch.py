@@ -58,7 +58,7 @@ def local_launch(ranks: int, command: Sequence[str | os.PathLike[str]]) -> Launc
         stale = [name for name in inherited if name.startswith(_JOB_PREFIXES)]
         inherited = {k: v for k, v in inherited.items() if k not in stale or k in _INSTALL_PATHS}
     threads = {"OMP_NUM_THREADS": str(max(1, _cores() // ranks))}
-    line = [find_mpirun(), "-n", str(ranks), *map(os.fspath, command)]
+    line = [find_mpirun(), "-n", str(ranks), *(os.fspath(word) for word in command)]
     return Launch(line, _SETTINGS | threads | inherited)
 
 

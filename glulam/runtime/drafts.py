@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Protocol, TypeVar
+from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
 from glulam import logger
 from glulam.backends.program import Program
@@ -49,38 +49,41 @@ class Draft:
                 f"rank {mapping.rank} of {mapping.world_size}; set engine.mapping before saving"
             )
         plan = program.serialize()
-        note = {
-            "mapping": dataclasses.asdict(mapping),
-            "tensorrt": api.version() if description.backend == "tensorrt" else None,
-            **RankRecord(len(plan), hashlib.sha256(plan).hexdigest(), description).encode(),
+        record = RankRecord(len(plan), hashlib.sha256(plan).hexdigest(), description)
+        shared = {
+            "mapping": dataclasses.asdict(dataclasses.replace(mapping, rank=0)),
+            "backend": description.backend,
+            "TensorRT": api.version() if description.backend == "tensorrt" else None,
         }
         with files.explained("save", self.stage.parent):
             files.write_file(self.stage / files.rank_file(mapping.rank), plan)
-            (self.stage / f"{mapping.rank}.note").write_text(json.dumps(note))
+            (self.stage / f"{mapping.rank}.note").write_text(json.dumps([shared, record.encode()]))
 
-    def _config(self) -> EngineConfig:
-        """The config for the ranks that were added, which must be all the ranks of one build."""
-        notes, records = {}, {}
-        for path in list(self.stage.glob("*.note")):
-            note = notes[int(path.stem)] = json.loads(path.read_text())
-            records[int(path.stem)] = RankRecord.decode(note)
-            path.unlink()
-        refusal = f"nothing was saved in {self.stage.parent}"
-        shared = {
-            rank: {**note["mapping"], "rank": 0, "backend": note["backend"], "TensorRT": version}
-            for rank, note in sorted(notes.items())
-            for version in [note["tensorrt"]]
-        }
-        if 0 not in notes:
-            raise EngineError(f"{refusal}, as rank 0 is missing; save every rank")
-        mapping, fault = Mapping(**notes[0]["mapping"]), difference(shared)
-        if not fault and (missing := sorted(set(range(mapping.world_size)) - set(notes))):
-            raise EngineError(f"{refusal}, as the ranks {missing} are missing; save every rank")
-        for group in () if fault else mapping.tp_groups:
-            fault = fault or difference({r: traits(records[r].description) for r in group})
-        if fault:
-            raise EngineError(f"{refusal}, as {fault}; build every rank in the same way")
-        return EngineConfig(mapping, tuple(records[r] for r in shared), notes[0]["tensorrt"])
+    def _publish(self) -> None:
+        """Make the ranks that were added the folder's engine, if they are all of one build."""
+
+        def refuse(fault: str) -> NoReturn:
+            raise EngineError(
+                f"nothing was saved in {self.stage.parent}, as {fault}; "
+                "build every rank in the same way, and save them all"
+            )
+
+        with files.explained("save", self.stage.parent):
+            shared, records = {}, {}
+            for rank, path in sorted((int(p.stem), p) for p in self.stage.glob("*.note")):
+                shared[rank], record = json.loads(path.read_text())
+                records[rank] = RankRecord.decode(record)
+                path.unlink()
+            if fault := difference(shared) if 0 in shared else "rank 0 is missing":
+                refuse(fault)
+            mapping = Mapping(**shared[0]["mapping"])
+            if missing := [rank for rank in range(mapping.world_size) if rank not in records]:
+                refuse(f"the ranks {missing} are missing")
+            for group in mapping.tp_groups:
+                if fault := difference({rank: traits(records[rank].description) for rank in group}):
+                    refuse(fault)
+            config = EngineConfig(mapping, tuple(records.values()), shared[0]["TensorRT"])
+            files.publish(self.stage, config)
 
 
 @contextmanager
@@ -89,90 +92,92 @@ def saving(folder: files.PathLike) -> Iterator[Draft]:
 
     The folder changes when the block ends, and only if it raised nothing and added every rank.
     """
-    path = Path(folder).absolute()
-    with ExitStack() as stack:
-        with files.explained("save", path):
-            draft = Draft(stack.enter_context(files.staging(path)))
-        yield draft
-        with files.explained("save", path):
-            files.publish(draft.stage, draft._config())
+    path = Path(folder).resolve()
+    if abandoned := _unfinished.pop(path, None):
+        abandoned.stack.close()
+    with files.staging(path) as stage:
+        yield Draft(stage)
+        Draft(stage)._publish()
 
 
 def save(engine: Savable, folder: files.PathLike) -> None:
     """Save one rank: with the others of a live job, or as one of a series from this process."""
-    ranks = engine.mapping.world_size
-    if ranks == 1:
-        with saving(folder) as draft:
-            draft.add(engine)
-    elif (engine.mapping.rank, ranks) == (mpi.mpi_rank(), mpi.mpi_world_size()):
-        _save_together(engine, folder)
+    path, ranks = Path(folder).resolve(), engine.mapping.world_size
+    if ranks > 1 and (engine.mapping.rank, ranks) == (mpi.mpi_rank(), mpi.mpi_world_size()):
+        _save_together(engine, path)
     else:
-        _Series.add(engine, Path(folder).resolve())
+        with _saving_in_turn:
+            _save_in_turn(engine, path)
 
 
-def _save_together(engine: Savable, folder: files.PathLike) -> None:
+def _save_together(engine: Savable, folder: Path) -> None:
     """Rank 0 opens and closes the draft. If any rank fails, all of them raise."""
-    everyone, first = tuple(range(engine.mapping.world_size)), engine.mapping.rank == 0
+    rank, everyone = engine.mapping.rank, tuple(range(engine.mapping.world_size))
 
     def together(step: Callable[[], T]) -> list[T]:
         result, fault = None, None
         try:
             result = step()
         except EngineError as error:
-            fault = f"rank {engine.mapping.rank}: {error}"
+            fault = f"rank {rank}: {error}"
         results = mpi.exchange(everyone, "Engine.save", (result, fault))
         for _, fault in results:
             if fault:
                 raise EngineError(fault)
         return [result for result, _ in results]
 
+    if fault := difference(dict(enumerate(together(lambda: {"the folder": folder})))):
+        raise EngineError(f"nothing was saved, as {fault}; save all ranks in one folder")
     with ExitStack() as stack:
-        draft = together(lambda: stack.enter_context(saving(folder)) if first else None)[0]
-        together(lambda: draft and draft.add(engine))
+        stages = together(
+            lambda: stack.enter_context(saving(folder)).stage if rank == 0 else folder
+        )
+        together(lambda: Draft(stages[0]).add(engine))
         together(stack.close)
 
 
-class _Series:
-    """Ranks that this process saves one after another. Saving a rank twice starts anew."""
+class _Series(NamedTuple):
+    """A draft that waits for more ranks. Closing `stack` throws it away."""
 
-    _open: ClassVar[dict[Path, _Series]] = {}
-    _lock = threading.Lock()
+    draft: Draft
+    stack: ExitStack
+    world_size: int
+    missing: set[int]
 
-    def __init__(self, folder: Path, world_size: int) -> None:
-        self.world_size, self.missing = world_size, set(range(world_size))
-        self.stack = ExitStack()
-        with files.explained("save", folder):
-            self.draft = Draft(self.stack.enter_context(files.staging(folder)))
 
-    @classmethod
-    def add(cls, engine: Savable, folder: Path) -> None:
-        rank, world_size = engine.mapping.rank, engine.mapping.world_size
-        with cls._lock:
-            series = cls._open.pop(folder, None)
-            if series and (series.world_size != world_size or rank not in series.missing):
-                series.stack.close()
-                series = None
-            series = series or cls(folder, world_size)
-            with series.stack:
-                series.draft.add(engine)
-                series.missing.remove(rank)
-                if series.missing:
-                    series.stack, cls._open[folder] = series.stack.pop_all(), series
-                    return
-                with files.explained("save", folder):
-                    files.publish(series.draft.stage, series.draft._config())
+_unfinished: dict[Path, _Series] = {}
+_saving_in_turn = threading.Lock()
+
+
+def _save_in_turn(engine: Savable, folder: Path) -> None:
+    """Add a rank to the folder's series. A rank that does not continue it starts a new one."""
+    rank, world_size = engine.mapping.rank, engine.mapping.world_size
+    series = _unfinished.pop(folder, None)
+    if series is None or series.world_size != world_size or rank not in series.missing:
+        if series:
+            series.stack.close()
+        stack = ExitStack()
+        draft = Draft(stack.enter_context(files.staging(folder)))
+        series = _Series(draft, stack, world_size, set(range(world_size)))
+    with series.stack:
+        series.draft.add(engine)
+        series.missing.remove(rank)
+        if series.missing:
+            _unfinished[folder] = series._replace(stack=series.stack.pop_all())
+        else:
+            series.draft._publish()
 
 
 def unsaved_ranks(folder: Path) -> list[int]:
     """The ranks that a save which this process has begun in `folder` still lacks."""
-    series = _Series._open.get(folder.resolve())
+    series = _unfinished.get(folder.resolve())
     return sorted(series.missing) if series else []
 
 
 @atexit.register
 def _drop_unfinished() -> None:
-    while _Series._open:
-        folder, series = _Series._open.popitem()
+    while _unfinished:
+        folder, series = _unfinished.popitem()
         series.stack.close()
         logger.warning(
             "nothing was saved in %s, as the ranks %s are missing; save every rank from one "

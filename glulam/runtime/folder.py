@@ -97,14 +97,15 @@ def write_file(path: Path, data: bytes) -> None:
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """A new folder to write into, which is removed at the end unless it was published."""
-    folder.mkdir(parents=True, exist_ok=True)
     stage = folder / f"{_SAVING}{uuid.uuid4().hex}"
     with ExitStack() as stack:
-        with locked(folder, fcntl.LOCK_EX):
-            _check_is_ours(folder)
-            _remove_abandoned(folder)
-            stage.mkdir()
-            stack.enter_context(locked(stage))
+        with explained("save", folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with locked(folder, fcntl.LOCK_EX):
+                _check_is_ours(folder)
+                _remove_abandoned(folder)
+                stage.mkdir()
+                stack.enter_context(locked(stage))
         stack.callback(shutil.rmtree, stage, ignore_errors=True)
         yield stage
 

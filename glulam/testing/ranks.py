@@ -60,7 +60,7 @@ def run_on_ranks(
 def _run_job(world_size: int, folder: Path, timeout: float) -> tuple[str, str]:
     """What went wrong, if anything did, and all that the job printed."""
     command, environment = local_launch(world_size, [sys.executable, "-c", _SERVE, folder])
-    paths = [*sys.path, Path(__file__).parents[2]]
+    paths = [*sys.path, str(Path(__file__).parents[2])]
     environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).resolve()) for path in paths)
     with (folder / "output").open("wb") as output:
         job = subprocess.Popen(

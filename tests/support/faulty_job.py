@@ -1,4 +1,4 @@
-"""A user's script in which the last rank goes wrong: faulty_job.py FAULT[@MOMENT] [DEVICE [BACKEND]]."""
+"""A user's script in which rank 1 goes wrong: faulty_job.py FAULT[@MOMENT] [DEVICE [BACKEND]]."""
 
 import os
 import signal
