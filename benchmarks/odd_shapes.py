@@ -16,8 +16,8 @@ import glulam
 from glulam.runtime import Session
 from glulam.testing import assert_close
 
-SIZES = ((8, 20), (200, 331))
-TOKENS = (1, 13, 131)
+SIZES = ((8, 20), (200, 331), (256, 384))
+TOKENS = (1, 33, 131, 300)
 
 
 def run(backend, scheme, hidden, ffn):

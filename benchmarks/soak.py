@@ -16,7 +16,7 @@ import torch
 import glulam
 
 HIDDEN, FFN, MAX_TOKENS = 256, 1000, 640
-TOKENS = (0, 1, 2, 3, 7, 16, 17, 31, 100, 128, 129, 500, 600, 640, 641, 1300)
+TOKENS = (0, 1, 2, 3, 7, 16, 17, 31, 100, 128, 129, 500) * 6 + (600, 640, 641, 1300)
 SLACK = 2 << 20  # one block of torch's allocator, or 21 bytes a call
 
 
@@ -37,7 +37,7 @@ def soak(backend, calls):
     x = x.to(engine.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     order = itertools.cycle(random.Random(0).choices(TOKENS, k=1009))
     readings = []
-    for count in (calls // 5, calls):
+    for count in (calls // 10, calls):
         start = time.perf_counter()
         for tokens in itertools.islice(order, count):
             engine(x[:tokens])

@@ -2,7 +2,7 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -189,10 +189,15 @@ def test_running_out_of_memory_inside_a_call_does_no_harm(place):
         torch.cuda.empty_cache()
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(1 / total)
+        hoard = []
         try:
+            with suppress(torch.OutOfMemoryError):  # takes the gaps that the allocator still has
+                while len(hoard) < 1000:
+                    hoard.append(x.new_empty(2**20))
             with pytest.raises(torch.OutOfMemoryError):
                 engine(x[:tokens])
         finally:
+            hoard.clear()
             torch.cuda.set_per_process_memory_fraction(1.0)
         case.check(engine(x[:tokens])[:4], expected)
 

@@ -11,7 +11,7 @@ from glulam.graph.ports import choose_profile
 from glulam.mapping import Mapping
 from glulam.runtime import agreement, drafts
 from glulam.runtime.folder import PathLike
-from glulam.runtime.replay import MOST_TOKENS, Replays
+from glulam.runtime.replay import MOST_TOKENS, Replays, bucket_of
 
 
 class Engine:
@@ -71,14 +71,22 @@ class Engine:
     def _run_rows(self, x: torch.Tensor) -> torch.Tensor:
         tokens, most = len(x), self._max_tokens
         if 0 < tokens <= most:
-            few = tokens <= MOST_TOKENS and x.is_cuda
-            if few and not torch.cuda.is_current_stream_capturing():
-                return self._replays.run(self._run, x)
-            return self._run(x)
+            if tokens > MOST_TOKENS or not x.is_cuda:
+                return self._run(x)
+            if torch.cuda.is_current_stream_capturing():
+                return self._run_in_callers_graph(x)
+            return self._replays.run(self._run, x)
         y = x.new_empty((*x.shape[:-1], self._output.shape[-1]), dtype=self._output.dtype)
         for start in range(0, tokens, most):
             y[start : start + most] = self._run_rows(x[start : start + most])
         return y
+
+    def _run_in_callers_graph(self, x: torch.Tensor) -> torch.Tensor:
+        """TensorRT can capture only a shape that it has run, and the warm-up ran a whole bucket."""
+        tokens, bucket = len(x), min(bucket_of(len(x)), self._max_tokens)
+        if self.backend != "tensorrt" or tokens == bucket:
+            return self._run(x)
+        return self._run(torch.cat([x, x[:1].expand(bucket - tokens, *x.shape[1:])]))[:tokens]
 
     def _run(self, x: torch.Tensor) -> torch.Tensor:
         return self._program.run({self._input.name: x})[self._output.name]
