@@ -16,8 +16,8 @@ from glulam.checkpoint import accelerate
 from glulam.checkpoint.pretrained import Pretrained
 from glulam.checkpoint.quality import perplexity
 from glulam.checkpoint.texts import calibration_text, checking_text
+from glulam.cli.source import CALIBRATION_TOKENS
 
-CALIBRATION_TOKENS = 2048
 ALL = None
 FP8, INT8 = 448.0, 127.0
 

@@ -239,5 +239,5 @@ def generate_on_gpus():
 @pytest.mark.gpu
 def test_two_ranks_generate_the_same_tokens_on_triton():
     pytest.importorskip("transformers")
-    for actual, expected, backend in run_on_ranks(generate_on_gpus, 2):
+    for actual, expected, backend in run_on_ranks(generate_on_gpus, 2, timeout=50):
         assert (actual, backend) == (expected, "triton")

@@ -14,11 +14,10 @@ from glulam.checkpoint.quality import quantize_and_compare
 from glulam.checkpoint.quantized import quantization_of
 from glulam.checkpoint.texts import Text, calibration_text, checking_text
 from glulam.cli import options, output
+from glulam.cli.source import CALIBRATION_TOKENS
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.quantization.schemes import SCHEMES
 from glulam.transforms.report import WARN_ABOVE
-
-CALIBRATION_TOKENS = 2048
 
 
 def check(
