@@ -1,6 +1,8 @@
 """A job under plain mpirun ends, soon and with the cause, however one of its ranks goes wrong."""
 
 import re
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,12 +13,17 @@ GPU = pytest.mark.gpu
 
 
 def alive(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
 
 
 def survivors(output):
-    return [pid for pid in re.findall(r"pid=(\d+)", output) if alive(pid)]
+    """MPICH's launcher returns once it has sent the kill, so the ranks get a moment to go."""
+    pids, deadline = re.findall(r"pid=(\d+)", output), time.monotonic() + 3
+    while any(map(alive, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return list(filter(alive, pids))
 
 
 @pytest.mark.parametrize(
