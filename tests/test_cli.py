@@ -1,6 +1,7 @@
 """The `glulam` command, on small checkpoints in folders."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ without_gpu = pytest.mark.skipif(GPU, reason="needs a machine with no GPU")
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command line that must end with `status`, and gives what it printed."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(glulam.__file__).parents[1]), prepend=os.pathsep)
 
     def run(line, status=0):
         ended, printed = main(line.split()), capsys.readouterr()
@@ -49,7 +51,6 @@ def case(tmp_path):
 
 def mpirun(line):
     command, environment = local_launch(2, [sys.executable, "-m", "glulam", *line.split()])
-    environment["PYTHONPATH"] = str(Path(glulam.__file__).parents[1])
     return subprocess.run(command, env=environment, input="", capture_output=True, text=True)
 
 
