@@ -155,7 +155,8 @@ def need_layer(network: Any, method: str, purpose: str) -> None:
 class Contexts:
     """Makes an engine's execution contexts, whose scratch memory the caller supplies.
 
-    TensorRT-RTX compiles kernels for each new context, unless they share a runtime cache.
+    TensorRT-RTX compiles kernels for each new context, unless they share a runtime cache. Left
+    to itself it also compiles for each new shape in the background, and then changes kernels.
     """
 
     def __init__(self, engine: Any) -> None:
@@ -164,6 +165,8 @@ class Contexts:
         if is_rtx():
             strategy, self._option = self._option, engine.create_runtime_config()
             self._option.set_execution_context_allocation_strategy(strategy)
+            never = library().DynamicShapesKernelSpecializationStrategy.NONE
+            self._option.dynamic_shapes_kernel_specialization_strategy = never
             self._cache = self._option.create_runtime_cache()
             self._option.set_runtime_cache(self._cache)
 
