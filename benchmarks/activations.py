@@ -2,7 +2,7 @@
 
     python benchmarks/activations.py
 
-Data is bfloat16 and F is 12288. Workers compile side by side, and then take the GPU in turn.
+Data is bfloat16 and F is 12288. Workers compile a row each, and then take the GPU in turn.
 """
 
 import argparse
@@ -197,6 +197,7 @@ def measure(label, case, prepared):
     return f"{label:33}{' '.join(cells)}{'' if met else '  MISSED'}".rstrip(), met
 
 
+@torch.enable_grad()
 def saved_for_backward(cache_quantized_input):
     """The bytes that stay allocated for backward's sake, once the caller has dropped the input."""
     leaf, before = data(MANY)["packed"].detach().requires_grad_(), torch.cuda.memory_allocated()
@@ -234,6 +235,7 @@ def reported(label, missed):
         print(f"{label:33}FAILED: {error!r:.500}", flush=True)
 
 
+@torch.no_grad()
 def work(labels, compiled, gpu, missed):
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -244,20 +246,20 @@ def work(labels, compiled, gpu, missed):
     CachingAutotuner.autotune_to_one_config = tune_alone
     torch._inductor.config.compile_threads = 1
     torch._dynamo.config.recompile_limit = 256
-    table, ready = cases(), {}
-    for label in labels:
+    table = cases()
+    for label in labels:  # None fills up the last round
+        prepared = None
         with reported(label, missed):
-            sizes = (MANY, FEW) if table[label].peer else (MANY,)
-            ready[label] = {tokens: prepare(label, table[label], tokens) for tokens in sizes}
-        torch.cuda.empty_cache()
-    compiled.wait()
-    with gpu:
-        for label, prepared in ready.items():
-            with reported(label, missed):
+            if label:
+                sizes = (MANY, FEW) if table[label].peer else (MANY,)
+                prepared = {tokens: prepare(label, table[label], tokens) for tokens in sizes}
+        compiled.wait()
+        with gpu, reported(label, missed):
+            if prepared:
                 row, met = measure(label, table[label], prepared)
                 missed.value += not met
                 print(row, *(summary() if label == "swiglu_fwd" else ()), sep="\n", flush=True)
-    compiled.wait()  # a process that ends would disturb the one that is timing
+        compiled.wait()
 
 
 def main():
@@ -271,7 +273,8 @@ def main():
     times = "    ours  compile    Liger"
     print(f"{'Microseconds':33}{f'{MANY} tokens':>33}{f'{FEW} tokens':>27}")
     print(f"{'':32}of pass {times} {times}", flush=True)
-    workers = [context.Process(target=work, args=(labels[i::count], *shared)) for i in range(count)]
+    rounds = labels + [None] * (-len(labels) % count)
+    workers = [context.Process(target=work, args=(rounds[i::count], *shared)) for i in range(count)]
     for worker in workers:
         worker.start()
     for worker in workers:

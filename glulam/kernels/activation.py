@@ -66,7 +66,7 @@ def activate(
     With `packing` the first tensor holds a gate and a linear part, and a formula's two results
     are packed likewise. That tensor is first multiplied by each of `input_scales`, which broadcast
     against its blocks of `input_block` columns; uint8 ones are E8M0. A `dependent` launch lets the
-    next kernel start early, and itself starts while the one before it ends.
+    next kernel start before this one has its inputs.
     """
     x, source = operands[0], gather(operands, packing, input_scales, input_block)
     packs = len(formula.results) == 2

@@ -104,16 +104,20 @@ def shape_tile(size: int, warps: int, width: int, transposed: bool, least: int =
 
 
 def dependence(device: torch.device, dependent: bool) -> dict[str, Any]:
-    """A launch's options for starting before the kernel ahead of it has ended."""
-    if dependent and launches_early(device):
-        return {"DEPENDENT": True, "launch_pdl": True}
-    return {"DEPENDENT": False}
+    """A launch's options for being set up while the kernel ahead of it ends.
+
+    That is safe after any kernel. Only a `dependent` launch lets the next one start early as well.
+    """
+    if not launches_early(device):
+        return {"DEPENDENT": None}
+    return {"DEPENDENT": dependent, "launch_pdl": True}
 
 
 @triton.jit
 def await_inputs(DEPENDENT: tl.constexpr):
-    if DEPENDENT:
-        gdc_launch_dependents()
+    if DEPENDENT is not None:
+        if DEPENDENT:
+            gdc_launch_dependents()
         gdc_wait()
 
 
