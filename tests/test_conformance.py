@@ -12,7 +12,8 @@ from glulam.quantization import SCHEMES
 from glulam.testing import assert_close
 
 ALL_SCHEMES = (None, *SCHEMES)
-TOKENS = (1, 40, 300) if GPU else (1, 140)  # each side of the switch between the kernels
+TOKENS = (1, 40, 300) if GPU else (1, 70)  # each side of the switches between tiles
+ODD_SHAPES = [(8, 20), (72, 285), (200, 40), (16, 3420), (300, 16)][: 5 if GPU else 2]
 
 
 def normal(*shape, dtype):
@@ -66,7 +67,7 @@ def test_one_linear_takes_the_codes_of_fake_quantization(backend, dtype, scheme)
 
 @pytest.mark.parametrize(
     ("backend", "dtype", "scheme", "hidden", "ffn"),
-    runs(*(("float16", s, *shape) for s in ALL_SCHEMES for shape in [(8, 20), (72, 3420 // 12)])),
+    runs(*(("float16", s, *shape) for s in ALL_SCHEMES for shape in ODD_SHAPES)),
 )
 def test_sizes_with_no_alignment(backend, dtype, scheme, hidden, ffn):
     mlp, x = GatedMLP(hidden, ffn, "gelu", dtype=dtype), normal(33, hidden, dtype=dtype)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,6 +18,18 @@ MOST_TOKENS = 512
 def bucket_of(tokens: int) -> int:
     """The token count whose graph serves `tokens`: a power of two, or a multiple of 128."""
     return 1 << (tokens - 1).bit_length() if tokens <= 128 else tokens + -tokens % 128
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Hold off the garbage collector: freeing an old CUDA graph would spoil a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class _Scratch:
@@ -89,7 +103,7 @@ def _capture(
             function(static_x)  # compiles kernels and starts NCCL, neither of which can be captured
             graph = torch.cuda.CUDAGraph()
             torch.cuda.current_stream().synchronize()
-            with torch.cuda.stream(scratch.side_stream):
+            with torch.cuda.stream(scratch.side_stream), without_collection():
                 graph.capture_begin(scratch.pool, capture_error_mode="thread_local")
                 try:
                     static_y = function(static_x)

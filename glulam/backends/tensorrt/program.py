@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from glulam.graph.ports import Port, ShapeRange, choose_profile
 from glulam.graph.rules import Spec
 
 _ALIGNMENT = 256
+_RECENT_SHAPES = 4
 
 
 def engine_name(groups: Iterable[Sequence[int]]) -> str:
@@ -29,15 +30,15 @@ def engine_name(groups: Iterable[Sequence[int]]) -> str:
 class TensorRTProgram(Program):
     """The plan is loaded onto the GPU on first use, so that it can be built and saved with none.
 
-    A CUDA graph depends on the context that it was captured from staying as it was. So a context
-    that has been captured serves only captures of those shapes, and a new one takes its place.
+    A CUDA graph depends on the context that it was captured from staying as it was. So each of
+    the last few shapes has a context, and a capture takes that context for good.
     """
 
     def __init__(self, plan: bytes, description: Description | None = None) -> None:
         self._plan = plan
         self._lock = threading.RLock()
-        self._free: Any = None
-        self._captured: dict[tuple[Any, ...], Any] = {}
+        self._recent: dict[Hashable, Any] = {}
+        self._captured: dict[Hashable, list[Any]] = {}
         self._stream: torch.cuda.Stream | None = None
         if description is not None:
             self.description = description
@@ -92,30 +93,46 @@ class TensorRTProgram(Program):
     def _contexts(self) -> api.Contexts:
         return api.Contexts(self.engine)
 
-    def _new_context(self) -> Any:
-        context = self._contexts.create()
+    def join(self, context: Any) -> None:
+        """Give a context the communicator that its collectives need."""
         for group in self.description.groups:
             if not context.set_communicator(nccl.communicator(group, self.device()).capsule()):
                 raise api.failure(f"join the ranks {list(group)}")
+
+    def _context_for(self, shapes: Mapping[str, Sequence[int]]) -> Any:
+        """A context that is set to these input shapes."""
+        key = _key(shapes)
+        context = self._recent.pop(key, None)
+        if context is None:
+            profile = choose_profile(self.description.inputs, shapes)
+            if len(self._recent) < _RECENT_SHAPES:
+                context = self._contexts.create()
+                self.join(context)
+            else:
+                context = self._recent.pop(next(iter(self._recent)))
+            if profile != context.active_optimization_profile:
+                stream = torch.cuda.current_stream().cuda_stream
+                context.set_optimization_profile_async(profile, stream)
+            for name, shape in shapes.items():
+                if not context.set_input_shape(name, tuple(shape)):
+                    raise api.failure(f"take {name} of shape {list(shape)}")
+        self._recent[key] = context
         return context
 
-    def _context_for(self, shapes: Mapping[str, Sequence[int]], capture: bool) -> Any:
-        """A context that is set to these input shapes."""
-        key = tuple((name, *shape) for name, shape in sorted(shapes.items()))
-        if capture and key in self._captured:
-            return self._captured[key]
-        if self._free is None and torch.cuda.is_current_stream_capturing():
-            raise EngineError("call a TensorRT engine once with these shapes before you capture it")
-        context = self._free = self._free or self._new_context()
-        profile = choose_profile(self.description.inputs, shapes)
-        if profile != context.active_optimization_profile:
-            context.set_optimization_profile_async(profile, torch.cuda.current_stream().cuda_stream)
-        for name, shape in shapes.items():
-            if not context.set_input_shape(name, tuple(shape)):
-                raise api.failure(f"take {name} of shape {list(shape)}")
-        if capture:
-            self._captured[key], self._free = context, None
-        return context
+    def _context_to_capture(self, shapes: Mapping[str, Sequence[int]]) -> Any:
+        """The context that last ran these shapes, which from now on belongs to CUDA graphs."""
+        key = _key(shapes)
+        if key in self._recent:
+            self._captured.setdefault(key, []).append(self._recent.pop(key))
+        if key not in self._captured:
+            raise EngineError(
+                "call a TensorRT engine once with these shapes just before you capture it"
+            )
+        return self._captured[key][-1]
+
+    def _ready_context(self, shapes: Mapping[str, Sequence[int]]) -> Any:
+        capturing = torch.cuda.is_current_stream_capturing()
+        return self._context_to_capture(shapes) if capturing else self._context_for(shapes)
 
     def _specs(self, context: Any) -> dict[str, Spec]:
         ports = self.description.outputs
@@ -126,7 +143,7 @@ class TensorRTProgram(Program):
 
     def output_specs(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Spec]:
         with self._lock, torch.cuda.device(self.device()):
-            return self._specs(self._context_for(shapes, capture=False))
+            return self._specs(self._ready_context(shapes))
 
     def run(
         self, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor] | None = None
@@ -138,7 +155,7 @@ class TensorRTProgram(Program):
                 if self._stream is not None and self._stream != stream:
                     stream.wait_stream(self._stream)
                 self._stream = stream
-            context = self._context_for({name: x.shape for name, x in inputs.items()}, capture)
+            context = self._ready_context({name: x.shape for name, x in inputs.items()})
             results = {}
             for name, spec in self._specs(context).items():
                 given = outputs and _is_bindable(outputs[name])
@@ -159,6 +176,10 @@ class TensorRTProgram(Program):
             if outputs is None:
                 return results
             return {k: y if y is outputs[k] else outputs[k].copy_(y) for k, y in results.items()}
+
+
+def _key(shapes: Mapping[str, Sequence[int]]) -> Hashable:
+    return frozenset((name, *shape) for name, shape in shapes.items())
 
 
 def _is_bindable(x: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ UNIT = 2.0**-8
 
 
 class QuantizedLayers(Layers):
-    """Scales are float32 tensors in the shape that `Format.scale_shape` gives."""
+    """Scales are float32 tensors in the shape that `Format.scale_shape` gives. Blocks are whole."""
 
     def q(self, x: ITensor, scale: ITensor, codes: torch.dtype, axis: int = 0) -> ITensor:
         return self.output("add_quantize", x, scale, api.str_dtype_to_trt(codes), axis=axis)
@@ -23,16 +23,14 @@ class QuantizedLayers(Layers):
     def dq(self, codes: ITensor, scale: ITensor, dtype: torch.dtype, axis: int = 0) -> ITensor:
         return self.output("add_dequantize", codes, scale, api.str_dtype_to_trt(dtype), axis=axis)
 
-    def whole_blocks(self, x: ITensor, block: int) -> ITensor:
-        """`x` with its last column repeated to fill the last block, whose maximum is unchanged."""
-        width = x.shape[-1]
-        if width % block == 0:
+    def widened(self, x: ITensor, width: int) -> ITensor:
+        """`x` with its last column repeated up to `width`, which changes no block's maximum."""
+        if x.shape[-1] == width:
             return x
-        columns = [min(column, width - 1) for column in range(width + -width % block)]
+        columns = [min(column, x.shape[-1] - 1) for column in range(width)]
         return self.output("add_gather", x, self.indices(columns), len(x.shape) - 1)
 
     def _blocks(self, x: ITensor, block: int) -> ITensor:
-        x = self.whole_blocks(x, block)
         return self.resize_last(x, x.shape[-1] // block, block)
 
     def scale_for(self, x: ITensor, format: Format) -> ITensor:
@@ -53,10 +51,7 @@ class QuantizedLayers(Layers):
             return self.binary(op, x, scale)
         blocks = self._blocks(x, format.columns or 1)
         result = self.binary(op, blocks, self.resize_last(scale, scale.shape[-1], 1))
-        result = self.resize_last(result, blocks.shape[-2] * blocks.shape[-1], merge=2)
-        if result.shape[-1] == x.shape[-1]:
-            return result
-        return self.narrow(result, len(x.shape) - 1, 0, x.shape[-1])
+        return self.resize_last(result, x.shape[-1], merge=2)
 
     def encode(self, x: ITensor, scale: ITensor, format: Format) -> ITensor:
         """Codes for any scales, which Q alone takes only as constants."""
@@ -78,10 +73,9 @@ class QuantizedLayers(Layers):
         largest = self.output("add_reduce", scales, self.trt.ReduceOperation.MAX, axes, False)
         return self.select(self.binary("EQUAL", largest, -1.0), 1.0, UNIT)
 
-    def through_mxfp8(self, x: ITensor, format: Format, dtype: torch.dtype) -> ITensor:
-        """`x` quantized in E8M0 blocks and dequantized, in whole blocks."""
+    def through_mxfp8(self, x: ITensor, dtype: torch.dtype) -> ITensor:
+        """A matrix quantized in blocks of 32 with E8M0 scales, and dequantized."""
         api.need_layer(self.network, "add_dynamic_quantize", "MXFP8")
-        block, axis, types = format.columns or 1, len(x.shape) - 1, self.trt.DataType
-        x = self.whole_blocks(x, block)
-        layer = self.add("add_dynamic_quantize", x, axis, block, types.FP8, types.E8M0)
-        return self.dq(layer.get_output(0), layer.get_output(1), dtype, axis)
+        types = self.trt.DataType
+        layer = self.add("add_dynamic_quantize", x, 1, 32, types.FP8, types.E8M0)
+        return self.dq(layer.get_output(0), layer.get_output(1), dtype, 1)

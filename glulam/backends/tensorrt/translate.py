@@ -72,9 +72,7 @@ class Translator:
 
     def _waits(self, node: Node) -> bool:
         """Whether the node's users translate it, each in the form that it needs."""
-        return node in self._fixed or (
-            "format" in node.attrs and node.attrs["format"].exponent_scale
-        )
+        return node in self._fixed or _in_blocks(node.attrs.get("format"))
 
     def _translate(self, node: Node) -> ITensor:
         self.add.path = node.path
@@ -89,7 +87,9 @@ class Translator:
     ) -> ITensor:
         key = node, form
         if key not in self._constants:
-            data = shape(fold(node)).to("cpu", memory_format=torch.contiguous_format, copy=True)
+            data = shape(fold(node)).cpu().contiguous()
+            if self.source._translator is self:  # `refresh` will write into it
+                data = data.clone()
             trt_weights = self.add.trt_weights(data, trt_dtype)
             self.weights[key] = Weight(node, shape, data, trt_weights)
             self._constants[key] = self.add.output("add_constant", tuple(data.shape), trt_weights)
@@ -146,23 +146,42 @@ class Translator:
         )
         return self.add.cast(values, dtype)
 
-    def _weight(
-        self, codes: Node, scale: Node, x_scale: Node, format: Format, dtype: torch.dtype
-    ) -> ITensor:
+    def _weight(self, codes: Node, scale: Node, format: Format, dtype: torch.dtype) -> ITensor:
         """The dequantized weight. Its codes stay 8 bits wide in the engine."""
-        add, (rows, width) = self.add, codes.shape
+        flat = (
+            self._scalar(scale)
+            if format.rows is None
+            else self._constant(scale, "flat", torch.flatten)
+        )
+        return self.add.dq(self.tensor(codes), flat, dtype)
+
+    def _blockwise(
+        self,
+        x: ITensor,
+        codes: Node,
+        scale: Node,
+        x_format: Format,
+        format: Format,
+        dtype: torch.dtype,
+    ) -> tuple[ITensor, ITensor]:
+        """The float matrix `x` and a weight, each through its blocks, padded to whole ones.
+
+        TensorRT-RTX 1.6 computes wrong values, with no warning, where a partial block is cut off
+        again, and for an MXFP8 weight of under 64 rows or columns.
+        """
+        add, block, least = self.add, format.columns or 1, 64 if format.exponent_scale else 1
+        rows, width = (max(length, least) for length in codes.shape)
+        width += -width % block
+        x, weight = add.widened(x, width), self._constant(codes, "blocks", _padding(rows, width, 0))
         if format.exponent_scale:
-            missing = -width % (format.columns or 1)
-            padded = self._constant(codes, "blocks", lambda value: _pad(value, missing))
-            return add.dq(padded, self._constant(scale, trt_dtype=add.trt.DataType.E8M0), dtype, 1)
-        if format.rows is None:
-            return add.dq(self.tensor(codes), self._scalar(scale), dtype)
-        if format.columns is None:
-            return add.dq(self.tensor(codes), self._constant(scale, "flat", torch.flatten), dtype)
-        size = format.rows
+            padding = _padding(rows, width // block, 127)
+            scales = self._constant(scale, "blocks", padding, add.trt.DataType.E8M0)
+            return add.through_mxfp8(x, dtype), add.dq(weight, scales, dtype, 1)
+        x_scale, size = add.scale_for(x, x_format), format.rows or 1
+        a = add.decode(add.encode(x, x_scale, x_format), x_scale, x_format, add.number(UNIT))
         by_row = self._constant(scale, "rows", lambda s: s.repeat_interleave(size, 0)[:rows])
-        unit = add.late_unit(self.tensor(x_scale))
-        return add.cast(add.decode(self.tensor(codes), by_row, format, unit), dtype)
+        b = add.decode(weight, by_row, format, add.late_unit(x_scale))
+        return add.cast(a, dtype), add.cast(b, dtype)
 
     def _linear(
         self,
@@ -179,23 +198,24 @@ class Translator:
     ) -> ITensor:
         add = self.add
         per_token = x_format is not None and (x_format.rows, x_format.columns) == (1, None)
-        if x_format is None:
-            a = self.tensor(x)
-        elif x_format.exponent_scale:
-            a = add.through_mxfp8(self._rows(self.tensor(x.operands[0])), x_format, dtype)
-        elif per_token:  # the token's scale comes out of the sum
-            a = add.dq(self.tensor(x), add.number(UNIT), dtype)
+        source = self.tensor(x.operands[0] if _in_blocks(x_format) else x)
+        if x_format and weight_format and _in_blocks(x_format):
+            rows = self._rows(source)
+            a, b = self._blockwise(rows, weight, weight_scale, x_format, weight_format, dtype)
+        elif weight_format is None:
+            a, b = source, self.tensor(weight)
         else:
-            a = self._dequantize(x, x_scale, node=node, format=x_format, dtype=dtype)
-        if weight_format is None:
-            b = self.tensor(weight)
-        else:
-            b = self._weight(weight, weight_scale, x_scale, weight_format, dtype)
-        how = add.trt.MatrixOperation
+            a, b = source, self._weight(weight, weight_scale, weight_format, dtype)
+            if per_token:  # the token's scale comes out of the sum
+                a = add.dq(source, add.number(UNIT), dtype)
+            elif x_format:
+                a = self._dequantize(x, x_scale, node=node, format=x_format, dtype=dtype)
+        how, outputs = add.trt.MatrixOperation, node.shape[-1]
         y = add.output("add_matrix_multiply", self._rows(a), how.NONE, b, how.TRANSPOSE)
+        if y.shape[-1] > outputs:
+            y = add.narrow(y, 1, 0, outputs)
         if len(x.shape) != 2:
-            like = self.tensor(x.operands[0] if self._tensors[x] is None and x.inputs else x)
-            y = add.reshape_to(y, add.lengths(like, [*range(len(x.shape) - 1), (node.shape[-1],)]))
+            y = add.reshape_to(y, add.lengths(source, [*range(len(x.shape) - 1), (outputs,)]))
         if per_token and x_format:
             y = add.rescale("PROD", add.cast(y, torch.float32), self.tensor(x_scale), x_format)
         if bias is not None:
@@ -250,5 +270,16 @@ class Translator:
         return self.add.permute(gathered, axes)
 
 
-def _pad(codes: torch.Tensor, columns: int) -> torch.Tensor:
-    return torch.nn.functional.pad(codes.view(torch.uint8), (0, columns)).view(codes.dtype)
+def _in_blocks(format: Format | None) -> bool:
+    return format is not None and (format.columns or 1) > 1
+
+
+def _padding(rows: int, columns: int, byte: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that fills a matrix of 8-bit values up to this shape."""
+
+    def pad(matrix: torch.Tensor) -> torch.Tensor:
+        margins = 0, columns - matrix.shape[1], 0, rows - matrix.shape[0]
+        padded = torch.nn.functional.pad(matrix.view(torch.uint8), margins, value=byte)
+        return padded.view(matrix.dtype) if any(margins) else matrix
+
+    return pad
