@@ -15,8 +15,15 @@ class Target(NamedTuple):
     capability: tuple[int, int]
     processors: int
 
+    @property
+    def gluon(self) -> bool:
+        """Whether the Hopper kernel runs. Gluon is experimental, and has no interpreter."""
+        known = triton.__version__.startswith(_GLUON_VERSIONS)
+        return self.capability == HOPPER and known and not triton.knobs.runtime.interpret
+
 
 HOPPER = (9, 0)
+_GLUON_VERSIONS = ("3.6.",)
 
 
 def runs_on_cpu() -> bool:
@@ -26,7 +33,7 @@ def runs_on_cpu() -> bool:
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    """On the CPU this is an H100, so that the interpreter takes the paths that one takes."""
+    """On the CPU this is an H100, so that kernels can be compiled for one with no GPU."""
     if device.type != "cuda":
         return Target(HOPPER, 132)
     gpu = torch.cuda.get_device_properties(device)

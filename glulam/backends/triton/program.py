@@ -22,6 +22,7 @@ from glulam.kernels.activation import activate
 from glulam.kernels.matmul.launch import Matmul
 from glulam.kernels.matmul.problem import Problem
 from glulam.kernels.quantize import quantize
+from glulam.quantization.formats import FP8_PER_TENSOR
 
 
 class TritonProgram(Interpreter):
@@ -101,6 +102,8 @@ def _problem(chain: Chain, linear: Node) -> Problem:
     scale_rows = (w_format and w_format.rows) or 0
     if w_scale and scale_rows and not block and _is_uniform(w_scale.attrs["value"], chain):
         scale_rows = 0
+    one_scale = x_format == FP8_PER_TENSOR and not scale_rows and not chain.packing
+    aligned = not any(length % 16 for length in weight.shape) and linear.dtype != torch.float32
     return Problem(
         channels=chain.nodes[-1].shape[-1],
         depth=weight.shape[1],
@@ -111,6 +114,7 @@ def _problem(chain: Chain, linear: Node) -> Problem:
         scale_rows=scale_rows,
         block=block,
         widen=x.dtype != weight.dtype or bool(w_format and w_format.exponent_scale),
+        suits_cublas=w_format is None or (one_scale and aligned),
     )
 
 

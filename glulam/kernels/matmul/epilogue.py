@@ -12,7 +12,7 @@ def tile_at(index, tokens, P: tl.constexpr, T: tl.constexpr):
     across: tl.constexpr = (P.columns + T.columns - 1) // T.columns
     split, index = index % T.splits, index // T.splits
     first = index // (T.group * across) * T.group
-    height = tl.minimum(tl.cdiv(tokens, T.tokens) - first, T.group)
+    height = tl.minimum((tokens + T.tokens - 1) // T.tokens - first, T.group)
     index = index % (T.group * across)
     return (first + index % height) * T.tokens, index // height * T.columns, split
 
@@ -41,6 +41,13 @@ def column_row(column, P: tl.constexpr):
 
 
 @triton.jit
+def parted(total):
+    """The gate and the linear part of sums [tokens, columns]."""
+    pairs = total.reshape(total.shape[0], total.shape[1] // 16, 2, 8).permute(0, 1, 3, 2)
+    return pairs.reshape(total.shape[0], total.shape[1] // 2, 2).split()
+
+
+@triton.jit
 def real_values(total, token, channel, PART: tl.constexpr, extras, P: tl.constexpr):
     """Sums [tokens, channels] times the scales that are still owed, plus the bias."""
     total = total.to(tl.float32)
@@ -63,12 +70,9 @@ def real_values(total, token, channel, PART: tl.constexpr, extras, P: tl.constex
 @triton.jit
 def activated(total, token, column, extras, P: tl.constexpr, FORMULA: tl.constexpr):
     """The float32 result [tokens, channels] of the sums that start at `column`."""
-    height: tl.constexpr = total.shape[0]
-    width: tl.constexpr = total.shape[1] // P.parts
-    channel = column // P.parts + tl.arange(0, width)
+    channel = column // P.parts + tl.arange(0, total.shape[1] // P.parts)
     if P.interleave:
-        pairs = total.reshape(height, width // 8, 2, 8).permute(0, 1, 3, 2)
-        gate, linear = pairs.reshape(height, width, 2).split()
+        gate, linear = parted(total)
         y = FORMULA(
             real_values(gate, token, channel, 0, extras, P),
             real_values(linear, token, channel, 1, extras, P),

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton import cdiv
 
+from glulam.dtypes import FP8
 from glulam.formula import Formula
 from glulam.kernels.activation import activate
 from glulam.kernels.codegen import jit_formula
 from glulam.kernels.matmul import tiles
-from glulam.kernels.matmul.persistent import block_scaled_matmul, persistent_matmul
-from glulam.kernels.matmul.problem import Extras, Problem, Tile
+from glulam.kernels.matmul.problem import Constants, Extras, Problem, Tile
 from glulam.kernels.matmul.streaming import add_splits, streaming_matmul
 from glulam.kernels.quantize import quantize
 from glulam.kernels.target import launches_early, target_of
@@ -23,17 +22,6 @@ from glulam.packing import Packing
 from glulam.quantization.formats import FP8_1X128, FP8_PER_TENSOR, Format
 
 Tensor = torch.Tensor
-
-
-@dataclass(frozen=True)
-class _Constants:
-    """A record whose fields reach a kernel as constexprs, which a shape must be made of."""
-
-    record: Problem | Tile
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self.record, name)
-        return value if triton.knobs.runtime.interpret else tl.constexpr(value)
 
 
 @dataclass(frozen=True)
@@ -58,25 +46,23 @@ class Matmul:
         out_scale: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The result, or its codes; with their scales, too, unless `out_scale` was given."""
-        rows = x.reshape(-1, x.shape[-1])
-        if not rows.is_contiguous() or rows.data_ptr() % 16:
-            rows = rows.clone(memory_format=torch.contiguous_format)
-        tile = self.tile(max(1, len(rows)), x.device)
-        dynamic = self.format is not None and out_scale is None
-        if self.format == FP8_1X128 and tile.kernel == "persistent" and self.problem.block:
-            out_scale = x.new_empty(
-                (*x.shape[:-1], self.problem.channels // 128), dtype=torch.float
-            )
+        leading, channels = x.shape[:-1], self.problem.channels
+        x = x.reshape(-1, x.shape[-1])
+        if not x.is_contiguous() or x.data_ptr() % 16:
+            x = x.clone(memory_format=torch.contiguous_format)
+        tile, static = self.tile(max(1, len(x)), x.device), out_scale is not None
+        whole_blocks = self.problem.block and tile.stores_by_tma and tile.columns == 256
+        if self.format == FP8_1X128 and whole_blocks:
+            out_scale = x.new_empty((*leading, channels // 128), dtype=torch.float32)
         extras = Extras(bias, x_scale, w_scale, out_scale)
         if tile.kernel == "cublas":
-            y = self._cublas(rows, w, extras)
+            y = self._cublas(x, w, extras)
         else:
-            dtype = self.dtype if out_scale is None else FP8_PER_TENSOR.dtype
-            y = rows.new_empty((len(rows), self.problem.channels), dtype=dtype)
-            if len(rows):
-                self._launch(rows, w, y, extras, tile)
-        y = y.view(*x.shape[:-1], self.problem.channels)
-        if self.format is None or not dynamic:
+            y = x.new_empty((len(x), channels), dtype=self.dtype if out_scale is None else FP8)
+            if len(x):
+                self._launch(x, w, y, extras, tile)
+        y = y.view(*leading, channels)
+        if self.format is None or static:
             return y
         if out_scale is not None:
             return y, out_scale
@@ -85,45 +71,33 @@ class Matmul:
 
     def _launch(self, x: Tensor, w: Tensor, y: Tensor, extras: Extras, tile: Tile) -> None:
         problem, tokens = self.problem, len(x)
-        count = triton.cdiv(tokens, tile.tokens) * triton.cdiv(problem.columns, tile.columns)
-        count *= tile.splits
-        out: Any = y
+        formula, early = self.formula and jit_formula(self.formula), launches_early(x.device)
+
+        def run(kernel: Any, tile: Tile, *operands: Tensor) -> None:
+            constants = Constants(problem), Constants(tile), formula, early
+            kernel(*operands, extras, tokens, *constants, num_warps=tile.warps, launch_pdl=early)
+
+        out = y
         if tile.splits > 1:
             out = x.new_empty((tile.splits, tokens, problem.columns), dtype=torch.float32)
-        if tile.kernel == "streaming":
-            self._run(streaming_matmul[count,], (x, w, out, extras, tokens), tile, x.device)
+        if tile.kernel == "hopper":
+            hopper = importlib.import_module("glulam.kernels.matmul.hopper_launch")
+            hopper.launch(x, w, out, extras, problem, tile, formula)
         else:
-            describe = TensorDescriptor.from_tensor
-            if tile.splits == 1:
-                width = 128 if problem.block else min(tile.columns // problem.parts, 128)
-                out = describe(y, [tile.tokens, width])
-            operands = (
-                describe(x, [tile.tokens, tile.depth]),
-                describe(w, [128 if problem.block else tile.columns, tile.depth]),
-            )
-            kernel = block_scaled_matmul if problem.block else persistent_matmul
-            programs = min(count, target_of(x.device).processors)
-            self._run(kernel[programs,], (*operands, out, extras, tokens), tile, x.device)
+            run(streaming_matmul[tile.count(problem, tokens),], tile, x, w, out)
         if tile.splits > 1:
             small = Tile("sum", 4, 256, splits=tile.splits)
-            grid = triton.cdiv(tokens, small.tokens), triton.cdiv(problem.columns, small.columns)
-            self._run(add_splits[grid], (out, y, extras, tokens), small, x.device)
-
-    def _run(
-        self, kernel: Any, operands: tuple[Any, ...], tile: Tile, device: torch.device
-    ) -> None:
-        formula, early = self.formula and jit_formula(self.formula), launches_early(device)
-        options = {"num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": early}
-        kernel(*operands, _Constants(self.problem), _Constants(tile), formula, early, **options)
+            grid = cdiv(tokens, small.tokens), cdiv(problem.columns, small.columns)
+            run(add_splits[grid], small, out, y)
 
     def _cublas(self, x: Tensor, w: Tensor, extras: Extras) -> Tensor:
         if extras.w_scale is None:
             y = torch.nn.functional.linear(x, w, extras.bias)
         else:
-            scales = extras.x_scale, extras.w_scale
+            scales = extras.x_scale, extras.w_scale.flatten()[:1]
             y = torch._scaled_mm(x, w.T, *scales, extras.bias, None, self.dtype, True)
         packing = Packing(True, self.problem.interleave) if self.problem.interleave else None
         if extras.out_scale is not None:
-            options = {"format": FP8_PER_TENSOR, "scale": extras.out_scale, "packing": packing}
-            return quantize(self.formula, y, **options).codes
+            format, scale = FP8_PER_TENSOR, extras.out_scale
+            return quantize(self.formula, y, format=format, scale=scale, packing=packing).codes
         return activate(self.formula, y, packing=packing) if self.formula else y

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from triton import cdiv, knobs
+from triton.language import constexpr
+
 
 class Extras(NamedTuple):
     """The small operands. Each is None where the problem has none."""
@@ -35,6 +38,12 @@ class Problem:
     """Columns to a scale, in both operands; 0 if the scales come out of the sum."""
     widen: bool = False
     """Whether codes are made 16 bits wide before they are multiplied."""
+    suits_cublas: bool = False
+    """Whether cuBLAS takes the product: floats, or FP8 with one scale for each operand."""
+
+    @property
+    def row_bytes(self) -> int:
+        return self.depth * self.w_bytes
 
     @property
     def parts(self) -> int:
@@ -47,7 +56,7 @@ class Problem:
 
     @property
     def blocks(self) -> int:
-        return -(-self.depth // self.block)
+        return cdiv(self.depth, self.block)
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class Tile:
     """One program's share: `tokens` by `columns` of the product, `depth` of the sum at a step."""
 
     kernel: str
+    """One of "hopper", "streaming" and "cublas"."""
     tokens: int = 0
     columns: int = 0
     depth: int = 0
@@ -62,7 +72,41 @@ class Tile:
     warps: int = 4
     splits: int = 1
     """Programs that share one sum. A second kernel adds their parts, always in the same order."""
-    prefetch: int = 0
-    """Bytes of each weight row to fetch into L2 while the kernel before is still running."""
-    group: int = 8
+    fold: int = 1
+    """Pieces into which every row is cut, so that fewer than 64 weight rows fill a product."""
+    group: int = 16
     """Token tiles that walk the weight together, so that they find it in L2."""
+
+    def count(self, problem: Problem, tokens: int) -> int:
+        return cdiv(tokens, self.tokens) * cdiv(problem.columns, self.columns) * self.splits
+
+    @property
+    def groups(self) -> int:
+        """The Hopper kernel's warp groups that multiply: one for each 64 tokens."""
+        return cdiv(self.tokens, 64)
+
+    @property
+    def group_registers(self) -> int:
+        """The registers of each thread that multiplies."""
+        width = self.tokens * self.fold if self.tokens < 64 else self.columns
+        return 232 if width > 64 else 104
+
+    @property
+    def registers(self) -> int:
+        """The average over those threads and a feeding warp group's, which take 40."""
+        return max(80, 8 * cdiv(self.groups * self.group_registers + 40, 8 * (self.groups + 1)))
+
+    @property
+    def stores_by_tma(self) -> bool:
+        return self.kernel == "hopper" and self.tokens >= 64 and self.splits == 1
+
+
+@dataclass(frozen=True)
+class Constants:
+    """A record whose fields reach a compiled kernel as constexprs, as those of a shape must."""
+
+    record: Problem | Tile
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.record, name)
+        return value if knobs.runtime.interpret else constexpr(value)

@@ -1,4 +1,4 @@
-"""The kernel for few tokens, which streams the weight once. It also takes any shape on any GPU.
+"""The general kernel: any shape on any GPU, and the operands that must be widened first.
 
 The weight gives the product's rows and the tokens its columns, because Hopper's matrix
 instruction needs 64 rows but only 8 columns.
@@ -10,19 +10,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from glulam.kernels.matmul.epilogue import column_row, store_partial, store_result, tile_at
 from glulam.kernels.numbers import exponent_value
-
-
-@triton.jit
-def _prefetch(rows, BYTES: tl.constexpr):
-    """Ask for the next BYTES at each pointer to be brought into L2."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
-        "=r,l,r",
-        [rows.to(tl.int64, bitcast=True), tl.full(rows.shape, BYTES, tl.int32)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit
@@ -47,6 +34,49 @@ def _widened(codes, scale_bytes):
     return (blocks * exponent_value(scale_bytes)[:, :, None]).reshape(codes.shape).to(tl.bfloat16)
 
 
+@triton.jit
+def _sum(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.constexpr):
+    """[columns, tokens], over SPAN of the depth from `first` on."""
+    even: tl.constexpr = SPAN * T.splits == P.depth
+    integer: tl.constexpr = x_rows.dtype.element_ty == tl.int8
+    total = tl.zeros((T.columns, T.tokens), tl.int32 if integer else tl.float32)
+    for step in tl.range(0, SPAN, T.depth, num_stages=T.stages):
+        a = _load(w_rows, first + step, None, P.depth, T.depth, even)
+        b = _load(x_rows, first + step, present, P.depth, T.depth, even)
+        if P.block and not P.widen:
+            block = tl.minimum((first + step) // P.block, P.blocks - 1)
+            scale = tl.load(scales[0] + block)[:, None] * tl.load(scales[1] + block)[None, :]
+            total += tl.dot(a, b.T) * scale
+        else:
+            if P.block:
+                block = (first + step) // P.block
+                a = _widened(a, _load(scales[0], block, None, P.blocks, T.depth // P.block, even))
+                b = _widened(b, _load(scales[1], block, None, P.blocks, T.depth // P.block, even))
+            total = tl.dot(a.to(b.dtype), b.T, total, input_precision="ieee", out_dtype=total.dtype)
+    return total
+
+
+@triton.jit
+def _sum_by_blocks(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.constexpr):
+    """`_sum` for MXFP8 and few tokens, where scaling each block's sums is half the instructions."""
+    even: tl.constexpr = SPAN * T.splits == P.depth
+    count: tl.constexpr = T.depth // 32
+    total = tl.zeros((count, T.columns, T.tokens), tl.float32)
+    a_bytes = _load(scales[0], first // 32, None, P.blocks, count, even)
+    b_bytes = _load(scales[1], first // 32, None, P.blocks, count, even)
+    for step in tl.range(0, SPAN, T.depth, num_stages=T.stages):
+        a_scale, b_scale = exponent_value(a_bytes.T), exponent_value(b_bytes.T)
+        ahead = (first + step) // 32 + count  # Triton does not load single bytes ahead of time
+        a_bytes = _load(scales[0], ahead, None, P.blocks, count, False)
+        b_bytes = _load(scales[1], ahead, None, P.blocks, count, False)
+        a = _load(w_rows, first + step, None, P.depth, T.depth, even)
+        b = _load(x_rows, first + step, present, P.depth, T.depth, even)
+        a, b = a.reshape(T.columns, count, 32), b.reshape(T.tokens, count, 32)
+        sums = tl.dot(a.permute(1, 0, 2).to(tl.float16), b.permute(1, 2, 0).to(tl.float16))
+        total += sums * a_scale[:, :, None] * b_scale[:, None, :]
+    return tl.sum(total, 0)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def streaming_matmul(
     x,
@@ -60,39 +90,24 @@ def streaming_matmul(
     DEPENDENT: tl.constexpr,
 ):
     span: tl.constexpr = (P.depth + T.depth * T.splits - 1) // (T.depth * T.splits) * T.depth
-    even: tl.constexpr = span * T.splits == P.depth
     first_token, column, split = tile_at(tl.program_id(0), tokens, P, T)
     token = first_token + tl.arange(0, T.tokens)
     row = column_row(column + tl.arange(0, T.columns), P)
-    w_rows = w + row.to(tl.int64) * P.depth
-    x_rows = x + token.to(tl.int64) * P.depth
-    present = token < tokens
+    w_rows, x_rows = w + row.to(tl.int64) * P.depth, x + token.to(tl.int64) * P.depth
+    scales = None
+    if P.block:
+        scales = (
+            extras.w_scale + row // P.scale_rows * P.blocks,
+            extras.x_scale + tl.minimum(token, tokens - 1).to(tl.int64) * P.blocks,
+        )
+    if DEPENDENT:
+        gdc_wait()
+    if P.block == 32 and T.tokens <= 16:
+        total = _sum_by_blocks(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)
+    else:
+        total = _sum(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)
     if DEPENDENT:
         gdc_launch_dependents()
-        if T.prefetch and even:
-            _prefetch(w_rows + split * span, min(T.prefetch, span * P.w_bytes))
-        gdc_wait()
-    if P.block:
-        w_scales = extras.w_scale + row // P.scale_rows * P.blocks
-        x_scales = extras.x_scale + tl.minimum(token, tokens - 1).to(tl.int64) * P.blocks
-
-    integer: tl.constexpr = x.dtype.element_ty == tl.int8
-    total = tl.zeros((T.columns, T.tokens), tl.int32 if integer else tl.float32)
-    for step in tl.range(0, span, T.depth, num_stages=T.stages):
-        start = split * span + step
-        a = _load(w_rows, start, None, P.depth, T.depth, even)
-        b = _load(x_rows, start, present, P.depth, T.depth, even)
-        if P.block and not P.widen:
-            block = tl.minimum(start // P.block, P.blocks - 1)
-            scale = tl.load(w_scales + block)[:, None] * tl.load(x_scales + block)[None, :]
-            total += tl.dot(a, b.T) * scale
-        else:
-            if P.block:
-                count: tl.constexpr = T.depth // P.block
-                a = _widened(a, _load(w_scales, start // P.block, None, P.blocks, count, even))
-                b = _widened(b, _load(x_scales, start // P.block, None, P.blocks, count, even))
-            total = tl.dot(a.to(b.dtype), b.T, total, input_precision="ieee", out_dtype=total.dtype)
-
     if T.splits > 1:
         store_partial(out, total.T, token, column, split, tokens, P)
     else:

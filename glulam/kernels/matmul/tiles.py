@@ -1,47 +1,129 @@
-"""Which kernel and tile a problem gets. Nothing is tuned at run time."""
+"""Which kernel and tile a problem gets. Nothing is tuned at run time.
+
+The figures are an H100's at H=4096, from `benchmarks/tune_tiles.py`.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+
+from triton import cdiv
 
 from glulam.kernels.matmul.problem import Problem, Tile
-from glulam.kernels.target import HOPPER, Target
+from glulam.kernels.target import Target
+
+_SHARED_MEMORY = 224 * 1024
+
+_SHAPES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
+"""The Hopper kernel's tiles for more than 32 tokens, as (tokens, columns)."""
+
+_L2_BYTES, _MEMORY_BYTES, _PRODUCT_BYTES = 60, 1750, 4096
+"""In one cycle: from L2 into one SM, from memory into all, and multiplied in one SM."""
 
 
 def size_class(tokens: int) -> int:
-    """Token counts of one class share their compiled kernels."""
-    return min(max(16, 1 << (tokens - 1).bit_length()), 2048)
-
-
-def takes_tma(problem: Problem) -> bool:
-    """Whether rows are aligned as TMA needs, and the operands are fit for the tensor cores."""
-    aligned = problem.depth * problem.w_bytes % 16 == 0 and problem.channels % 16 == 0
-    if problem.block:
-        whole = problem.scale_rows == 128 and problem.channels % 128 == 0
-        return aligned and whole and problem.interleave in (0, 128)
-    return aligned and not problem.widen and problem.x_bytes <= 2 and problem.interleave in (0, 8)
-
-
-def general_tile(problem: Problem, tokens: int) -> Tile:
-    """Fits the 48 kB of shared memory that every GPU has."""
-    depth = problem.block if problem.block == 128 else 128 // problem.x_bytes
-    return Tile("streaming", min(tokens, 64), 64, depth)
+    """Token counts of one class share their tile, and so their compiled kernels."""
+    if tokens <= 64:
+        return max(8, 1 << (tokens - 1).bit_length())
+    return 8192 if tokens > 2048 else tokens + -tokens % (64 if tokens <= 512 else 256)
 
 
 @functools.cache
 def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
     """The tile for a size class of `tokens`."""
-    if target.capability != HOPPER or problem.x_bytes > 2 or problem.depth * problem.w_bytes % 16:
-        return general_tile(problem, tokens)
-    depth = 128 // problem.w_bytes
-    if tokens > 128 and takes_tma(problem):
-        return Tile("persistent", 128, 256, depth, 3 if problem.block else 4, 8)
-    if tokens > 128:
-        return Tile("streaming", 128, 128, 128 if problem.block == 128 else 64, 3, 8)
-    columns = 64 if tokens <= 32 else 128
-    tiles = -(-problem.columns // columns)
-    splits = max(1, min(target.processors // tiles, problem.depth // 512))
-    splits = 1 << splits.bit_length() - 1
-    if problem.block != 128 and tokens <= 32:
-        depth *= 2
-    return Tile("streaming", tokens, columns, depth, 4, columns // 16, splits, 1024)
+    if not (target.gluon and _suits_hopper(problem)):
+        if tokens > 64 and problem.suits_cublas and problem.w_bytes > 1:
+            return Tile("cublas")
+        return _streaming(problem, tokens, target)
+    if tokens <= 32 and not problem.block:
+        return _few_tokens(problem, max(tokens, 16), target)
+    best = min(_candidates(problem), key=lambda tile: _cycles(problem, tokens, tile, target))
+    # Where token counts or waves fit our tiles badly, cuBLAS has more shapes to choose from.
+    ideal = _product_cycles(problem, tokens * problem.columns) / target.processors
+    wasteful = 256 < tokens <= 768 and _cycles(problem, tokens, best, target) > 1.5 * ideal
+    return Tile("cublas") if wasteful and problem.suits_cublas else best
+
+
+def _suits_hopper(problem: Problem) -> bool:
+    """Whether rows are aligned as TMA needs, and the operands are fit for the tensor cores."""
+    if problem.widen or problem.x_bytes > 2 or problem.row_bytes % 16 or problem.channels % 16:
+        return False
+    if problem.block:
+        whole = problem.scale_rows == 128 and problem.channels % 128 == 0
+        return whole and problem.interleave in (0, 128)
+    return problem.interleave in (0, 8)
+
+
+def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
+    """Takes any problem, within the 64 kB of shared memory that every GPU has."""
+    if tokens > 64:
+        depth = problem.block if problem.block == 128 else 64 // problem.x_bytes
+        return Tile("streaming", 128, 128, max(depth, 32), stages=2 if depth > 64 else 3, warps=8)
+    tokens = max(tokens, 8 if problem.widen else 16)
+    depth = 128 if problem.block == 128 else (256 if tokens <= 16 else 128) // problem.w_bytes
+    # Widening is bound by instructions, not memory, so it wants many small programs.
+    columns, warps, programs = (32, 2, 8) if problem.widen and tokens == 8 else (64, 4, 2)
+    if problem.block == 32 and tokens <= 16:
+        columns, warps = 32, 4
+    splits = programs * target.processors // cdiv(problem.columns, columns)
+    splits = max(1, min(splits, problem.depth // (4 * depth), 8))
+    return Tile("streaming", tokens, columns, depth, 3, warps, splits)
+
+
+def _few_tokens(problem: Problem, tokens: int, target: Target) -> Tile:
+    """Folding keeps most SMs busy without a second kernel: 15 -> 12 us in FP8 at F=1792."""
+
+    def in_use(fold: int) -> float:
+        count = cdiv(problem.columns * fold, 64)
+        return count / (cdiv(count, target.processors) * target.processors)
+
+    folds = [n for n in (1, 2, 4) if tokens * n <= 64 and problem.row_bytes % (16 * n) == 0]
+    fold = max(folds, key=lambda n: in_use(n) - 0.08 * n * tokens / 16)  # it multiplies n times
+    # Long reads suit the memory: 512 bytes of a row against 128 gave 63 against 67 us in FP8.
+    piece = problem.row_bytes // fold
+    step = 512 if piece >= 2048 and (tokens + 64 // fold) * fold <= 96 else 256
+    return _hopper(problem, tokens, 64 // fold, step, fold=fold)
+
+
+def _hopper(
+    problem: Problem, tokens: int, columns: int, step: int, splits: int = 1, fold: int = 1
+) -> Tile:
+    """The tile that takes `step` bytes of each row at a time, with as many stages as fit."""
+    depth = step // problem.w_bytes
+    staging = 16 * 1024 if tokens < 64 else tokens * min(256, 4 * columns // problem.parts)
+    stages = (_SHARED_MEMORY - staging) // ((tokens + columns) * fold * step)
+    stages = max(2, min(stages, 12, cdiv(problem.depth, depth * splits * fold)))
+    return Tile("hopper", tokens, columns, depth, stages, splits=splits, fold=fold)
+
+
+def _candidates(problem: Problem) -> Iterator[Tile]:
+    if problem.block and problem.interleave:  # a tile must hold a block of each part
+        yield from (_hopper(problem, tokens, 256, 128) for tokens in (64, 128))
+        return
+    for tokens, columns in _SHAPES:
+        step = 256 if tokens + columns == 128 and not problem.block else 128
+        yield from (_hopper(problem, tokens, columns, step, splits) for splits in (1, 2, 3, 4))
+
+
+def _product_cycles(problem: Problem, results: int) -> float:
+    return results * problem.row_bytes / _PRODUCT_BYTES
+
+
+def _cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> float:
+    """A model that ranks tiles as measurement did: the busiest SM's time, or the memory's."""
+    count = cdiv(tokens, tile.tokens) * cdiv(problem.columns, tile.columns) * tile.splits
+    loads = (min(tokens, tile.tokens) + tile.columns) * problem.row_bytes / _L2_BYTES
+    products = _product_cycles(problem, tile.tokens * tile.columns)
+    if problem.block:  # each block's sum is waited for, and then scaled
+        products += problem.blocks * 250
+    busy = cdiv(count, target.processors) * _overlapped(loads, products, 0.25) / tile.splits
+    streaming = problem.columns * problem.row_bytes / _MEMORY_BYTES
+    epilogue = tile.tokens * tile.columns / 8
+    second_kernel = 3000 + tokens * problem.columns * tile.splits / 375 if tile.splits > 1 else 0
+    return _overlapped(busy, streaming, 0.1) + epilogue + second_kernel
+
+
+def _overlapped(a: float, b: float, exposed: float) -> float:
+    """The time of two things at once, where this share of the shorter one still shows."""
+    return max(a, b) + exposed * min(a, b)

@@ -1,0 +1,115 @@
+"""What follows the sum in the Hopper kernel, where every tensor's layout is spelled out.
+
+A `place` is (out, staging buffer, first token, first column, split, token count).
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from glulam.kernels.matmul.epilogue import parted, real_values, rounded
+from glulam.kernels.numbers import float_scale, magnitude_bits, to_codes
+
+
+@gluon.jit
+def _indices(like, AXIS: gl.constexpr):
+    return gl.arange(0, like.shape[AXIS], gl.SliceLayout(1 - AXIS, like.type.layout))
+
+
+@gluon.jit
+def unfolded(total, FOLD: gl.constexpr):
+    """[tokens, columns] from the product of rows that were each cut into FOLD pieces.
+
+    Only a piece of a weight row times the same piece of a token belongs to the sum.
+    """
+    if FOLD > 1:
+        same = _indices(total, 0)[:, None] % FOLD == _indices(total, 1)[None, :] % FOLD
+        pieces = gl.where(same, total, 0).reshape(64 // FOLD, FOLD, total.shape[1] // FOLD, FOLD)
+        total = gl.sum(gl.sum(pieces, 3), 1)
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
+    return gl.convert_layout(total.permute(1, 0), layout)
+
+
+@gluon.jit
+def _real(total, place, channel, PART: gl.constexpr, extras, P: gl.constexpr):
+    token = gl.minimum(place[2] + _indices(total, 0), place[5] - 1)
+    return real_values(total, token, channel + _indices(total, 1), PART, extras, P)
+
+
+@gluon.jit
+def _store_rows(out, y, place, column, WIDTH: gl.constexpr):
+    token, columns = place[2] + _indices(y, 0), column + _indices(y, 1)
+    inside = (token < place[5])[:, None] & (columns < WIDTH)[None, :]
+    gl.store(out + token.to(gl.int64)[:, None] * WIDTH + columns[None, :], y, inside)
+
+
+@gluon.jit
+def _store_by_tma(y, place, channel):
+    out, staging = place[0], place[1]
+    if y.shape[1] > staging.shape[1]:
+        half: gl.constexpr = y.shape[1] // 2
+        left, right = y.reshape(64, 2, half).permute(0, 2, 1).split()
+        _store_by_tma(left, place, channel)
+        _store_by_tma(right, place, channel + half)
+    else:
+        tma.store_wait(0)
+        staging.store(y)
+        fence_async_shared()
+        tma.async_copy_shared_to_global(out, [place[2], channel], staging)
+
+
+@gluon.jit
+def _store(y, place, channel, extras, P: gl.constexpr, T: gl.constexpr):
+    """With blocks, `out_scale` receives the scale of these 128 channels' own maximum."""
+    out = place[0]
+    if not T.stores_by_tma:
+        _store_rows(out, rounded(y, extras, out.dtype.element_ty), place, channel, P.channels)
+    elif P.block and extras.out_scale is not None:
+        scale = float_scale(gl.max(magnitude_bits(y), 1), out.dtype)
+        token = place[2] + _indices(y, 0)
+        scales = extras.out_scale + token.to(gl.int64) * (P.channels // 128) + channel // 128
+        gl.store(scales, scale, (token < place[5]) & (channel < P.channels))
+        _store_by_tma(to_codes(y * (1.0 / scale)[:, None], out.dtype), place, channel)
+    else:
+        _store_by_tma(rounded(y, extras, out.dtype), place, channel)
+
+
+@gluon.jit
+def _finish_from(column, total, place, extras, P, T, FORMULA):
+    if T.splits > 1:
+        mine = place[0] + place[4].to(gl.int64) * place[5] * P.columns
+        _store_rows(mine, total.to(gl.float32), place, column, P.columns)
+    elif P.interleave:
+        gate, linear = parted(total)
+        y = FORMULA(
+            _real(gate, place, column // 2, 0, extras, P),
+            _real(linear, place, column // 2, 1, extras, P),
+        )
+        _store(y, place, column // 2, extras, P, T)
+    else:
+        y = _real(total, place, column, 0, extras, P)
+        if FORMULA is not None:
+            y = FORMULA(y)
+        _store(y, place, column, extras, P, T)
+
+
+@gluon.jit
+def finish(total, place, extras, P, T, FORMULA):
+    """Store what comes of a tile's sums. A gated weight is interleaved by 8."""
+    _finish_from(place[3], total, place, extras, P, T, FORMULA)
+
+
+@gluon.jit
+def finish_blocks(left, right, place, extras, P, T, FORMULA):
+    """The same for two blocks side by side: a gate and its linear part, or two neighbours."""
+    column = place[3]
+    if P.interleave:
+        y = FORMULA(
+            _real(left, place, column // 2, 0, extras, P),
+            _real(right, place, column // 2, 1, extras, P),
+        )
+        _store(y, place, column // 2, extras, P, T)
+    else:
+        _finish_from(column, left, place, extras, P, T, FORMULA)
+        if T.columns > 128:
+            _finish_from(column + 128, right, place, extras, P, T, FORMULA)

@@ -1,0 +1,118 @@
+"""The matmul kernels: compiled for sm_90 anywhere, and run tile by tile on a GPU."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from support import oracle
+from support.backends import quantized
+from support.oracle import relative_error
+from support.sm90 import compile_launches
+
+import glulam
+from glulam.bench.cases import FLOAT, SUITES, make_block
+from glulam.kernels.matmul import tiles
+from glulam.kernels.target import HOPPER, Target
+from glulam.layers import MLP, GatedMLP
+from glulam.quantization import SCHEMES
+
+INSTRUCTIONS = {
+    None: "wgmma.*bf16",
+    "fp8": "wgmma.*e4m3",
+    "fp8_rowwise": "wgmma.*e4m3",
+    "fp8_block": "wgmma.*e4m3",
+    "int8": "wgmma.*s8",
+    "mxfp8": "mma.*f16",
+    "int8_weight_only": "mma.*bf16",
+}
+
+
+def engine_of(scheme):
+    mlp, x = GatedMLP(256, 512, "silu", dtype="bfloat16"), torch.randn(4, 256).bfloat16()
+    return glulam.build(quantized(mlp, scheme, x), backend="triton")
+
+
+def launch_few_and_many_tokens():
+    for scheme in INSTRUCTIONS:
+        engine = engine_of(scheme)
+        for tokens in (1, 256):
+            engine(torch.zeros(tokens, 256, dtype=torch.bfloat16))
+
+
+def test_each_scheme_compiles_to_hoppers_matrix_instructions():
+    assert set(INSTRUCTIONS) == {None, *SCHEMES}
+    kernels = [k for k in compile_launches(launch_few_and_many_tokens) if "matmul" in k["name"]]
+    wanted = [pattern for pattern in INSTRUCTIONS.values() for _ in range(4)]
+    for kernel, pattern in zip(kernels, wanted, strict=True):
+        assert re.search(pattern, kernel["ptx"])
+        assert kernel["shared"] <= 227 * 1024
+
+
+@pytest.mark.parametrize(
+    ("scheme", "operations"),
+    [
+        (None, ["linear + elementwise", "linear"]),
+        ("fp8", ["quantize", "linear + elementwise + quantize", "linear"]),
+        ("fp8_block", ["quantize", "linear + elementwise + quantize", "linear"]),
+        ("int8", ["quantize", "linear + elementwise", "quantize", "linear"]),
+    ],
+)
+def test_fc_and_gate_share_one_kernel_with_what_follows(scheme, operations):
+    steps = engine_of(scheme)._program.description.steps
+    assert [step.operation for step in steps] == operations
+    assert all(step.kernel.startswith("Triton") for step in steps)
+
+
+def test_size_classes_are_few_and_hold_their_tokens():
+    classes = {tokens: tiles.size_class(tokens) for tokens in range(1, 10_000)}
+    assert len(set(classes.values())) < 20
+    assert all(size >= min(tokens, 2048) for tokens, size in classes.items())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case", [case for suite in SUITES.values() for case in suite], ids=lambda case: str(case)
+)
+def test_the_benchmarks_cases_are_right_and_repeatable(case):
+    block = make_block(replace(case, tokens=(min(3000, max(case.tokens)),)), torch.device("cuda"))
+    engine = glulam.build(block.layer, backend="triton")
+    for tokens in case.tokens:
+        x = block.x[:tokens]
+        y = engine(x)
+        assert relative_error(y[-64:], block.layer(x[-64:])) < (
+            0.01 if case.scheme == FLOAT else 0.03
+        )
+        assert relative_error(y, block.reference(x)) < (0.01 if case.scheme == FLOAT else 0.08)
+        assert torch.equal(y, engine(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [None, "fp8", "int8", "fp8_block"])
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+def test_every_hopper_tile_at_ragged_edges(scheme, activation, monkeypatch):
+    hidden, ffn = (384, 640) if scheme == "fp8_block" else (400, 656)
+    mlp, x = MLP(hidden, ffn, activation, dtype="float16"), torch.randn(333, hidden).half()
+    layer = quantized(mlp, scheme, x)
+    engine, expected = glulam.build(layer, backend="triton"), oracle.mlp(mlp, x, layer)
+    for index in (0, 6, 8, 13, 16):
+
+        def choose(problem, *_, index=index):
+            options = list(tiles._candidates(problem))
+            return options[index % len(options)]
+
+        monkeypatch.setattr(tiles, "choose_tile", choose)
+        assert relative_error(engine._run(x.cuda()), expected) < (0.03 if scheme else 1.5e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+def test_the_general_path_that_other_gpus_take(scheme, monkeypatch):
+    other, choose = Target((HOPPER[0] + 3, 0), 48), tiles.choose_tile
+    monkeypatch.setattr(tiles, "choose_tile", lambda problem, size, _: choose(problem, size, other))
+    mlp, x = GatedMLP(1024, 1280, "silu", dtype="float16"), torch.randn(200, 1024).half()
+    layer = quantized(mlp, scheme, x)
+    engine, expected = glulam.build(layer, backend="triton"), oracle.mlp(mlp, x, layer)
+    for tokens in (7, 200):
+        error = relative_error(engine(x[:tokens].cuda()), expected[:tokens])
+        assert error < (0.03 if scheme else 1.5e-3)
