@@ -11,18 +11,19 @@ import typer
 
 from glulam import logger
 from glulam._version import __version__
+from glulam.cli.bench import bench
 from glulam.cli.build import build
 from glulam.cli.check import check
 from glulam.cli.doctor import doctor
 from glulam.cli.inspect import inspect
 from glulam.cli.run import run
-from glulam.distributed import failures, job
+from glulam.distributed import failures, job, mpi
 from glulam.errors import GlulamError
 
 __all__ = ["main"]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (run, build, check, inspect, doctor):
+for _command in (run, build, check, bench, inspect, doctor):
     app.command()(_command)
 
 
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its status: 1 for a failure, and 2 for a wrong command line."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
+        if job.launched():
+            mpi.library()  # all ranks go on from here together, so they meet a mistake together
         return app(list(arguments) or ["--help"], "glulam", standalone_mode=False) or 0
     except (GlulamError, OSError) as error:
         return _fail(str(error), 1)
@@ -62,7 +65,7 @@ def _fail(message: str, status: int) -> int:
     line = " ".join(message.split())
     if job.launched():
         if job.launcher_rank():
-            time.sleep(2)  # if all ranks made this mistake, rank 0 reports it and ends them
+            time.sleep(5)  # if all ranks made this mistake, rank 0 reports it and ends them
         failures.end_job(f"failed: {line}", status)
     print(f"error: {line}", file=sys.stderr)
     return status

@@ -1,0 +1,83 @@
+"""What is timed. The tests check the same cases."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from glulam.layers import GatedMLP
+from glulam.transforms.quantize import quantize_model
+
+FLOAT = "bfloat16"
+TOKENS = (1, 16, 128, 1024, 8192)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A gated SiLU MLP without bias, in a scheme or in bfloat16, at several token counts."""
+
+    scheme: str
+    ffn: int = 14336
+    hidden: int = 4096
+    tokens: tuple[int, ...] = TOKENS
+
+    def __str__(self) -> str:
+        return f"{self.scheme} H={self.hidden} F={self.ffn}"
+
+    @property
+    def weight_count(self) -> int:
+        return 3 * self.hidden * self.ffn
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weight_count * (2 if self.scheme == FLOAT else 1)
+
+
+_COMPARED = (FLOAT, "fp8", "fp8_rowwise", "int8", "fp8_block")
+
+SUITES = {
+    "main": (*map(Case, _COMPARED), Case(FLOAT, 1792), Case("fp8", 1792)),
+    "widened": (Case("mxfp8", tokens=(1, 16)), Case("int8_weight_only", tokens=(1, 16))),
+    "untuned": tuple(
+        case
+        for scheme in _COMPARED
+        for case in (
+            Case(scheme, 18944, 3584, (3, 48, 300, 3000)),
+            Case(scheme, 3584, 8192, (3, 48, 300, 3000)),
+        )
+    ),
+}
+"""The tile tables were fitted on "main" and "widened". F=1792 is one rank of eight."""
+
+
+class Block(NamedTuple):
+    """A case's seeded layer in bfloat16 and in its scheme, and an input for its most tokens."""
+
+    exact: GatedMLP
+    layer: GatedMLP
+    x: torch.Tensor
+
+    def reference(self, x: torch.Tensor) -> torch.Tensor:
+        """The unquantized result in float32."""
+        fc, gate, proj = (m.weight.float() for m in self.exact._linears().values())
+        return (torch.nn.functional.silu(x.float() @ fc.T) * (x.float() @ gate.T)) @ proj.T
+
+
+def make_block(case: Case, device: torch.device) -> Block:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(rows: int, columns: int, deviation: float) -> torch.Tensor:
+        values = torch.empty(rows, columns, device=device, dtype=torch.bfloat16)
+        return values.normal_(std=deviation, generator=generator)
+
+    with torch.device("meta"):
+        exact = GatedMLP(case.hidden, case.ffn, "silu", bias=False, dtype=FLOAT)
+    for linear in exact.requires_grad_(False)._linears().values():
+        linear.weight.value = normal(
+            linear.out_features, linear.in_features, linear.in_features**-0.5
+        )
+    x = normal(max(case.tokens), case.hidden, 1.0)
+    layer = exact if case.scheme == FLOAT else quantize_model(exact, case.scheme, [x])
+    return Block(exact, layer, x)

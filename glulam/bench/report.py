@@ -1,0 +1,95 @@
+"""A benchmark run as tables, as JSON and as a chart."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from glulam.bench.cases import Case
+from glulam.bench.measure import Cell
+from glulam.bench.timing import Card
+from glulam.errors import ArgumentError, require
+
+Table = tuple[list[str], list[list[str]]]
+
+
+@dataclass
+class Run:
+    """`versions` holds the GPU's name and those of the packages that took part."""
+
+    versions: dict[str, str]
+    card: Card
+    cells: list[Cell] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        cells = [asdict(cell) for cell in self.cells]
+        return {"versions": self.versions, "card": self.card._asdict(), "cells": cells}
+
+    @staticmethod
+    def read(path: Path) -> Run:
+        try:
+            data = json.loads(path.read_text(encoding="utf-8-sig"))
+            return Run(data["versions"], Card(**data["card"]), [Cell(**c) for c in data["cells"]])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ArgumentError(f"{path} is not what `glulam bench --output` writes") from error
+
+    def by_case(self) -> dict[Case, list[Cell]]:
+        cases: dict[Case, list[Cell]] = {}
+        for cell in self.cells:
+            cases.setdefault(Case(cell.scheme, cell.ffn, cell.hidden), []).append(cell)
+        return cases
+
+    def facts(self) -> dict[str, str]:
+        rates = (f"{rate / 1e6:.0f}" for rate in (self.card.rate_16_bit, self.card.rate_8_bit))
+        return self.versions | {
+            "bandwidth": f"{self.card.bandwidth / 1e6:.2f} TB/s",
+            "matrix rate": "{} TFLOP/s in bfloat16, {} in 8 bits".format(*rates),
+        }
+
+    def tables(self) -> Iterator[tuple[str, Table]]:
+        """For each case, a title and a row for each token count. Times are in microseconds."""
+        for case, cells in self.by_case().items():
+            names = list(dict.fromkeys(name for cell in cells for name in cell.times))
+            rows = [
+                [
+                    str(cell.tokens),
+                    *(f"{cell.times[name]:.1f}" if name in cell.times else "" for name in names),
+                    f"{cell.ratio:.2f}",
+                    f"{cell.floor / cell.times['triton']:.0%}",
+                    f"{cell.errors['triton'] / cell.errors[cell.best_peer]:.2f}",
+                ]
+                for cell in cells
+            ]
+            header = ["tokens", *names, "peer / ours", "of floor", "error / peer's"]
+            yield f"{case}: geometric mean {mean_ratio(cells):.2f}", (header, rows)
+
+
+def mean_ratio(cells: list[Cell]) -> float:
+    return statistics.geometric_mean(cell.ratio for cell in cells)
+
+
+def draw_chart(run: Run, path: Path) -> None:
+    """Bars of the best peer's time over ours, for the cases that have the first one's tokens."""
+    figure = require("matplotlib.figure", "the chart").Figure((9, 3.4), layout="constrained")
+    cases = run.by_case()
+    tokens = [cell.tokens for cell in next(iter(cases.values()))]
+    cases = {case: cells for case, cells in cases.items() if [c.tokens for c in cells] == tokens}
+    axes, width = figure.subplots(), 0.85 / len(tokens)
+    colours = require("matplotlib", "the chart").colormaps["Blues"]
+    for index, count in enumerate(tokens):
+        places = [place + (index + 0.5) * width - 0.425 for place in range(len(cases))]
+        ratios = [cells[index].ratio for cells in cases.values()]
+        colour = colours(0.35 + 0.6 * index / len(tokens))
+        axes.bar(places, ratios, width, label=f"{count} token{'s' * (count > 1)}", color=colour)
+    axes.axhline(1, color="black", linewidth=0.8)
+    labels = [f"{case.scheme}\nF={case.ffn}\nmean {mean_ratio(c):.2f}" for case, c in cases.items()]
+    axes.set_xticks(range(len(cases)), labels)
+    axes.set_ylabel("best peer's time / glulam's")
+    axes.set_title(f"A gated MLP on the Triton backend, {run.versions['GPU']}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(tokens), frameon=False)
+    figure.savefig(path, dpi=110)
