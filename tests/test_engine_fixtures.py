@@ -3,6 +3,7 @@
 Never make them again. For a new format, run this file to add a folder beside the old ones.
 """
 
+import os
 import shutil
 from pathlib import Path
 
@@ -80,6 +81,7 @@ def test_an_old_tensorrt_engine_loads_in_its_own_tensorrt_alone(version, device,
 
 
 if __name__ == "__main__":
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # as in the tests, since a run must match its build
     mlp = glulam.layers.GatedMLP(8, 20, "silu", bias=False, dtype="float16")
     for name, weight in WEIGHTS.items():
         getattr(mlp, name).weight.value = weight
