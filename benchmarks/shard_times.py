@@ -1,6 +1,6 @@
 """Estimates tensor-parallel times from one GPU: a measured shard plus a modelled all-reduce.
 
-python benchmarks/shard_times.py [--latency 10] [--bandwidth 360]
+python benchmarks/shard_times.py [--latency 10] [--bandwidth 370]
 
 The all-reduce of n bytes on p ranks is taken as latency + 2 (p - 1) / p x n / bandwidth.
 """
@@ -47,6 +47,6 @@ def main(latency, bandwidth):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--latency", type=float, default=10, help="microseconds")
-    parser.add_argument("--bandwidth", type=float, default=360, help="GB/s, each way")
+    parser.add_argument("--bandwidth", type=float, default=370, help="GB/s, each way")
     torch.manual_seed(0)
     main(**vars(parser.parse_args()))
