@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: run test lint
+
+run: $(VENV)/ready
+	$(BIN)/glulam run $(MODEL) --layer 3 --quant fp8 --tp 2 --offline-fallback
+
+test: $(VENV)/ready
+	$(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Where the system has no MPI, the MPICH wheel puts one inside the environment.
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	command -v mpirun > /dev/null || $(BIN)/pip install --quiet mpich
+	touch $@
