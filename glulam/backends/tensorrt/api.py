@@ -171,10 +171,15 @@ class Contexts:
             self._option.set_runtime_cache(self._cache)
 
     def create(self) -> Any:
-        context = self._engine.create_execution_context(self._option)
-        if context is None:
-            raise failure("create an execution context")
-        return context
+        return create_context(self._engine, self._option)
+
+
+def create_context(engine: Any, *option: Any) -> Any:
+    context = engine.create_execution_context(*option)
+    if context is None:
+        remedy = "NVIDIA_TF32_OVERRIDE must be as it was when the engine was built"
+        raise failure("create an execution context", remedy if is_rtx() else "")
+    return context
 
 
 def refusal_remedy() -> str:

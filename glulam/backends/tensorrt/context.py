@@ -9,7 +9,6 @@ import torch
 
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.program import TensorRTProgram
-from glulam.distributed import nccl
 from glulam.errors import ArgumentError
 from glulam.graph.ports import choose_profile
 
@@ -17,12 +16,8 @@ from glulam.graph.ports import choose_profile
 def create_context(program: TensorRTProgram) -> Any:
     """A context with scratch memory of its own, so that it also runs by hand."""
     with torch.cuda.device(program.device()):
-        context = program.engine.create_execution_context()
-    if context is None:
-        raise api.failure("create an execution context")
-    for group in program.description.groups:
-        if not context.set_communicator(nccl.communicator(group, program.device()).capsule()):
-            raise api.failure(f"join the ranks {list(group)}")
+        context = api.create_context(program.engine)
+    program.join(context)
     return context
 
 
