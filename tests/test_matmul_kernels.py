@@ -116,3 +116,15 @@ def test_the_general_path_that_other_gpus_take(scheme, monkeypatch):
     for tokens in (7, 200):
         error = relative_error(engine(x[:tokens].cuda()), expected[:tokens])
         assert error < (0.03 if scheme else 1.5e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [None, "fp8", "int8"])
+def test_token_counts_on_each_side_of_every_size_class(scheme):
+    mlp, x = GatedMLP(512, 768, "silu", False, "bfloat16"), torch.randn(777, 512).bfloat16()
+    mlp.gate.weight.value = 5 * mlp.gate.weight
+    layer = quantized(mlp, scheme, x)
+    engine, expected = glulam.build(layer, backend="triton"), oracle.mlp(mlp, x, layer)
+    for tokens in (1, 4, 5, 9, 17, 33, 65, 129, 257, 513, 777):
+        error = relative_error(engine._run(x[:tokens].cuda()), expected[:tokens])
+        assert error < (0.04 if scheme else 0.01), tokens

@@ -29,6 +29,7 @@ class Engine:
         self._row = (1,) * (len(self._input.shape) - 2) + self._input.shape[-1:]
         self._max_tokens = self._input.range(0).max[0]
         self._replays = Replays(self._max_tokens)
+        self._replayed: set[object] = set()
 
     @property
     def backend(self) -> str:
@@ -50,6 +51,10 @@ class Engine:
         return self._max_tokens
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if type(x) is torch.Tensor and (x.shape, x.dtype, x.get_device()) in self._replayed:
+            usual = not (x.requires_grad or torch._C._cuda_isCurrentStreamCapturing())
+            if usual:  # with one token, the checks below would take as long as the kernels
+                return self._replays.run(self._run, x)
         if self._must_meet:
             agreement.meet(self._program.description, self.mapping, self._build)
             self._must_meet = False
@@ -75,6 +80,8 @@ class Engine:
                 return self._run(x)
             if torch.cuda.is_current_stream_capturing():
                 return self._run_in_callers_graph(x)
+            if x.dim() == 2:
+                self._replayed.add((x.shape, x.dtype, x.get_device()))
             return self._replays.run(self._run, x)
         y = x.new_empty((*x.shape[:-1], self._output.shape[-1]), dtype=self._output.dtype)
         for start in range(0, tokens, most):

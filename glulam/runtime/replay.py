@@ -11,6 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+Function = Callable[[torch.Tensor], torch.Tensor]
+
 MOST_TOKENS = 512
 """Above this, a call is long enough to hide its launches, and the copies would cost more."""
 
@@ -75,27 +77,30 @@ class Replays:
     def __init__(self, max_tokens: int) -> None:
         self._max_tokens = max_tokens
         self._graphs: dict[tuple[int, int], _Graph] = {}
+        self._views: dict[tuple[int, int], _Graph] = {}
 
-    def run(
-        self, function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor
-    ) -> torch.Tensor:
-        tokens = len(x)
-        bucket = min(bucket_of(tokens), self._max_tokens)
-        key = torch._C._cuda_getCurrentRawStream(x.device.index), bucket
-        if key not in self._graphs:
-            self._graphs[key] = _capture(function, x, *key)
-        graph, static_x, static_y, scratch = self._graphs[key]
-        if tokens < bucket:  # the other rows hold earlier tokens, which affect nothing
-            static_x, static_y = static_x[:tokens], static_y[:tokens]
+    def run(self, function: Function, x: torch.Tensor) -> torch.Tensor:
+        stream, tokens = torch._C._cuda_getCurrentRawStream(x.get_device()), x.shape[0]
+        view = self._views.get((stream, tokens)) or self._view(function, x, stream)
+        graph, static_x, static_y, scratch = view
         with scratch.lock:
             static_x.copy_(x)
             graph.replay()
             return static_y.clone()
 
+    def _view(self, function: Function, x: torch.Tensor, stream: int) -> _Graph:
+        """The bucket's graph on its first rows. The rest hold earlier tokens, to no effect."""
+        tokens = len(x)
+        key = stream, min(bucket_of(tokens), self._max_tokens)
+        if key not in self._graphs:
+            self._graphs[key] = _capture(function, x, *key)
+        whole = self._graphs[key]
+        with torch.inference_mode(False):
+            self._views[stream, tokens] = whole._replace(x=whole.x[:tokens], y=whole.y[:tokens])
+        return self._views[stream, tokens]
 
-def _capture(
-    function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, stream: int, tokens: int
-) -> _Graph:
+
+def _capture(function: Function, x: torch.Tensor, stream: int, tokens: int) -> _Graph:
     with _Scratch.making, torch.inference_mode(False), torch.cuda.device(x.device):
         scratch = _Scratch.of(x.device, stream)
         with scratch.lock:

@@ -15,6 +15,7 @@ from glulam.backends.triton.fusion import Chain, find_chains
 from glulam.backends.triton.merge import merge_gates
 from glulam.distributed import mpi
 from glulam.errors import EngineError
+from glulam.formula import Formula, trace
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port
 from glulam.kernels import target
@@ -73,8 +74,10 @@ def _call(chain: Chain) -> Call:
     function: Callable[..., Any]
     if chain.linear:
         problem = _problem(chain, chain.linear)
-        function = Matmul(problem, chain.linear.dtype, chain.formula, chain.format)
+        rescaled = _rescaled(chain, chain.linear) if problem.suits_cublas else None
+        function = Matmul(problem, chain.linear.dtype, chain.formula, chain.format, rescaled)
         kernel = "Triton matmul" + (", operands widened" if problem.widen else "")
+        kernel += " (cuBLAS for token counts where it wins)" * problem.suits_cublas
     else:
         function, kernel = _elementwise(chain, static=len(outputs) == 1), "Triton elementwise"
     return Call(function, inputs, outputs, Step.of(chain.nodes, kernel))
@@ -102,7 +105,9 @@ def _problem(chain: Chain, linear: Node) -> Problem:
     scale_rows = (w_format and w_format.rows) or 0
     if w_scale and scale_rows and not block and _is_uniform(w_scale.attrs["value"], chain):
         scale_rows = 0
-    one_scale = x_format == FP8_PER_TENSOR and not scale_rows and not chain.packing
+    # A gate's two scales can be settled after the product, but only in bfloat16's range.
+    rescalable = not chain.packing or (linear.inputs[2] is None and linear.dtype == torch.bfloat16)
+    one_scale = x_format == FP8_PER_TENSOR and not scale_rows and rescalable
     aligned = not any(length % 16 for length in weight.shape) and linear.dtype != torch.float32
     return Problem(
         channels=chain.nodes[-1].shape[-1],
@@ -123,3 +128,13 @@ def _is_uniform(row_scales: torch.Tensor, chain: Chain) -> bool:
     scales, packing = row_scales.flatten(), chain.packing
     parts = [packing.part(scales, gate) for gate in (True, False)] if packing else [scales]
     return all(bool((part == part[0]).all()) for part in parts)
+
+
+def _rescaled(chain: Chain, linear: Node) -> Formula | None:
+    """The gate's formula, for a linear part that was multiplied by the gate's scale."""
+    formula, scale = chain.formula, linear.inputs[4]
+    if not (formula and scale and chain.packing):
+        return None
+    scales = scale.attrs["value"].flatten()
+    ratio = float(chain.packing.part(scales, gate=False)[0] / scales[0])
+    return trace(lambda gate, part: formula(gate, part * ratio), arity=2)

@@ -24,6 +24,16 @@ def _tile_count(tokens, P: gl.constexpr, T: gl.constexpr):
     return gl.cdiv(tokens, T.tokens) * ((P.columns + T.columns - 1) // T.columns * T.splits)
 
 
+@gluon.jit
+def _tile_at(index, tokens, P: gl.constexpr, T: gl.constexpr):
+    """The last tile overlaps the one before, as TMA is slow to fill rows past the end with zeros.
+
+    Both tiles then write the same bits to the tokens that they share.
+    """
+    token, column, split = tile_at(index, tokens, P, T)
+    return gl.maximum(gl.minimum(token, tokens - T.tokens), 0), column, split
+
+
 @gluon.constexpr_function
 def _steps(depth, step, ways):
     return -(-depth // (step * ways))
@@ -36,7 +46,7 @@ def _feed(x, w, ring, tokens, P: gl.constexpr, T: gl.constexpr):
     steps: gl.constexpr = _steps(P.depth, T.depth, T.splits * T.fold)
     early: gl.constexpr = min(steps, T.stages)
     size: gl.constexpr = x.block_type.nbytes + w.block_type.nbytes
-    _, column, split = tile_at(gl.program_id(0), tokens, P, T)
+    _, column, split = _tile_at(gl.program_id(0), tokens, P, T)
     for step in range(early):
         mbarrier.expect(full.index(step), size)
         at = [column * T.fold, (split * steps + step) * T.depth]
@@ -44,7 +54,7 @@ def _feed(x, w, ring, tokens, P: gl.constexpr, T: gl.constexpr):
     gdc_wait()
     count = 0
     for index in range(gl.program_id(0), _tile_count(tokens, P, T), gl.num_programs(0)):
-        token, column, split = tile_at(index, tokens, P, T)
+        token, column, split = _tile_at(index, tokens, P, T)
         for step in range(steps):
             slot, start = count % T.stages, (split * steps + step) * T.depth
             if count >= early:
@@ -130,7 +140,7 @@ def _multiply(ring, out, staging, extras, tokens, GROUP, P, T, FORMULA):
     gdc_wait()
     count = 0
     for index in range(gl.program_id(0), _tile_count(tokens, P, T), gl.num_programs(0)):
-        token, column, split = tile_at(index, tokens, P, T)
+        token, column, split = _tile_at(index, tokens, P, T)
         token += 64 * GROUP
         place = (out, staging.index(GROUP), token, column, split, tokens)
         if P.block:

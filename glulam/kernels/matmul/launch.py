@@ -19,7 +19,7 @@ from glulam.kernels.matmul.streaming import add_splits, streaming_matmul
 from glulam.kernels.quantize import quantize
 from glulam.kernels.target import launches_early, target_of
 from glulam.packing import Packing
-from glulam.quantization.formats import FP8_1X128, FP8_PER_TENSOR, Format
+from glulam.quantization.formats import FP8_1X128, Format
 
 Tensor = torch.Tensor
 
@@ -32,6 +32,8 @@ class Matmul:
     dtype: torch.dtype
     formula: Formula | None = None
     format: Format | None = None
+    cublas_formula: Formula | None = None
+    """`formula` for a product that has the gate's weight scale throughout, as cuBLAS gives it."""
 
     def tile(self, tokens: int, device: torch.device) -> Tile:
         return tiles.choose_tile(self.problem, tiles.size_class(tokens), target_of(device))
@@ -75,7 +77,10 @@ class Matmul:
 
         def run(kernel: Any, tile: Tile, *operands: Tensor) -> None:
             constants = Constants(problem), Constants(tile), formula, early
-            kernel(*operands, extras, tokens, *constants, num_warps=tile.warps, launch_pdl=early)
+            options = {"num_warps": tile.warps, "launch_pdl": early}
+            if problem.block == 32 and tile.tokens == 8:  # so that seven programs fit one SM
+                options["maxnreg"] = 72
+            kernel(*operands, extras, tokens, *constants, **options)
 
         out = y
         if tile.splits > 1:
@@ -97,7 +102,8 @@ class Matmul:
             scales = extras.x_scale, extras.w_scale.flatten()[:1]
             y = torch._scaled_mm(x, w.T, *scales, extras.bias, None, self.dtype, True)
         packing = Packing(True, self.problem.interleave) if self.problem.interleave else None
+        formula, early = self.cublas_formula or self.formula, launches_early(x.device)
         if extras.out_scale is not None:
-            format, scale = FP8_PER_TENSOR, extras.out_scale
-            return quantize(self.formula, y, format=format, scale=scale, packing=packing).codes
-        return activate(self.formula, y, packing=packing) if self.formula else y
+            options: Any = {"format": self.format, "scale": extras.out_scale, "packing": packing}
+            return quantize(formula, y, dependent=early, **options).codes
+        return activate(formula, y, packing=packing, dependent=early) if formula else y

@@ -1,12 +1,13 @@
 """Which kernel and tile a problem gets. Nothing is tuned at run time.
 
-The figures are an H100's at H=4096, from `benchmarks/tune_tiles.py`.
+The gains in the comments are an H100's at H=4096, from benchmarks/tune_tiles.py.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from triton import cdiv
 
@@ -25,7 +26,7 @@ _L2_BYTES, _MEMORY_BYTES, _PRODUCT_BYTES = 60, 1750, 4096
 def size_class(tokens: int) -> int:
     """Token counts of one class share their tile, and so their compiled kernels."""
     if tokens <= 64:
-        return max(8, 1 << (tokens - 1).bit_length())
+        return max(4, 1 << (tokens - 1).bit_length())
     return 8192 if tokens > 2048 else tokens + -tokens % (64 if tokens <= 512 else 256)
 
 
@@ -37,7 +38,7 @@ def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
             return Tile("cublas")
         return _streaming(problem, tokens, target)
     if tokens <= 32 and not problem.block:
-        return _few_tokens(problem, max(tokens, 16), target)
+        return _few_tokens(problem, tokens, target)
     best = min(_candidates(problem), key=lambda tile: _cycles(problem, tokens, tile, target))
     # Where token counts or waves fit our tiles badly, cuBLAS has more shapes to choose from.
     ideal = _product_cycles(problem, tokens * problem.columns) / target.processors
@@ -62,13 +63,11 @@ def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
         return Tile("streaming", 128, 128, max(depth, 32), stages=2 if depth > 64 else 3, warps=8)
     tokens = max(tokens, 8 if problem.widen else 16)
     depth = 128 if problem.block == 128 else (256 if tokens <= 16 else 128) // problem.w_bytes
-    # Widening is bound by instructions, not memory, so it wants many small programs.
-    columns, warps, programs = (32, 2, 8) if problem.widen and tokens == 8 else (64, 4, 2)
-    if problem.block == 32 and tokens <= 16:
-        columns, warps = 32, 4
-    splits = programs * target.processors // cdiv(problem.columns, columns)
-    splits = max(1, min(splits, problem.depth // (4 * depth), 8))
-    return Tile("streaming", tokens, columns, depth, 3, warps, splits)
+    tile, programs = Tile("streaming", tokens, 64, depth), 2
+    if problem.widen and tokens <= 16:  # many small programs: 92 -> 70 us for INT8 weights
+        tile, programs = replace(tile, columns=32, warps=4 if problem.block else 2), 7
+    splits = programs * target.processors // cdiv(problem.columns, tile.columns)
+    return replace(tile, splits=max(1, min(splits, problem.depth // (4 * depth), 8)))
 
 
 def _few_tokens(problem: Problem, tokens: int, target: Target) -> Tile:
@@ -79,7 +78,9 @@ def _few_tokens(problem: Problem, tokens: int, target: Target) -> Tile:
         return count / (cdiv(count, target.processors) * target.processors)
 
     folds = [n for n in (1, 2, 4) if tokens * n <= 64 and problem.row_bytes % (16 * n) == 0]
-    fold = max(folds, key=lambda n: in_use(n) - 0.08 * n * tokens / 16)  # it multiplies n times
+    # Each fold multiplies every piece by every other, and reads the tokens once more.
+    fold = max(folds, key=lambda n: in_use(n) - 0.005 * n * max(tokens, 16))
+    tokens = max(tokens, 8 // fold)  # no more: TMA is slow to fill missing tokens with zeros
     # Long reads suit the memory: 512 bytes of a row against 128 gave 63 against 67 us in FP8.
     piece = problem.row_bytes // fold
     step = 512 if piece >= 2048 and (tokens + 64 // fold) * fold <= 96 else 256
@@ -120,7 +121,7 @@ def _cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> float:
     busy = cdiv(count, target.processors) * _overlapped(loads, products, 0.25) / tile.splits
     streaming = problem.columns * problem.row_bytes / _MEMORY_BYTES
     epilogue = tile.tokens * tile.columns / 8
-    second_kernel = 3000 + tokens * problem.columns * tile.splits / 375 if tile.splits > 1 else 0
+    second_kernel = 3000 + tokens * problem.columns * tile.splits / 200 if tile.splits > 1 else 0
     return _overlapped(busy, streaming, 0.1) + epilogue + second_kernel
 
 
