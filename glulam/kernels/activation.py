@@ -45,10 +45,9 @@ def _activate(
         write(out, y, rows, start, height, width)
 
 
-def _tile(operands: Operands, width: int, formula: Formula) -> Tile:
-    """Small launches wait on latency. On an H100 at 16 x 12288, geglu's backward takes 13% less
-    with 2 elements a thread than with the 8 that fill a 16-byte access."""
-    size = 1024 if operands.height * width > 1 << 20 else 512 if len(formula.steps) < 10 else 256
+def _tile(operands: Operands, width: int) -> Tile:
+    """On an H100, any tile of 1024 to 4096 fills the memory bus; a small launch likes 512 best."""
+    size = 1024 if operands.height * width > 1 << 20 else 512
     return shape_tile(size, 4, width, operands.matrices[0].column_stride > 1)
 
 
@@ -75,7 +74,7 @@ def activate(
     if out.numel() == 0:
         return out
     width = source.shape[-1] if source.shape else 1
-    tile = _tile(source, width, formula)
+    tile = _tile(source, width)
     with torch.cuda.device_of(x):
         _activate[tile.grid(source.height, width)](
             out,

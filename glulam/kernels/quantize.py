@@ -34,17 +34,25 @@ from glulam.packing import Packing
 from glulam.quantization.formats import Format, Quantized
 
 _IDENTITY = Formula(1, (), (0,))
+_APPROXIMATED = {"erf", "exp", "log", "log1p", "sigmoid", "tanh"}
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with this has a whole number in its low byte
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 _LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
 
 
 class _Job(NamedTuple):
-    """What each kernel here reads and writes."""
+    """What each kernel here reads and writes.
+
+    `exact` is whether the formula can hit a tie between two codes, which 16-bit data is full of.
+    `ragged` is whether the last block of a row is partial.
+    """
 
     codes: torch.Tensor
     scales: torch.Tensor
     matrices: Any
     width: int
+    exact: tl.constexpr
+    ragged: tl.constexpr
 
 
 @triton.jit
@@ -62,8 +70,7 @@ def _values(
 def _divide(x, scale, BOUNDED: tl.constexpr):
     """x / scale, correctly rounded, in three instructions an element instead of ten.
 
-    A bare product with the reciprocal would round ties, which 16-bit data is full of, the wrong
-    way. Unless the quotient is known to be BOUNDED, a clamp keeps infinity from becoming NaN.
+    Unless the quotient is known to be BOUNDED, a clamp keeps infinity from becoming NaN.
     """
     reciprocal = 1.0 / scale
     quotient = x * reciprocal
@@ -74,12 +81,15 @@ def _divide(x, scale, BOUNDED: tl.constexpr):
 
 
 @triton.jit
-def _fitted_codes(y, scale, CODES: tl.constexpr):
+def _fitted_codes(job, y, scale):
     """`to_codes` under a scale from the values' own maximum, which leaves nothing to saturate."""
-    scaled = _divide(y, scale, True)
+    CODES: tl.constexpr = job.codes.dtype.element_ty
+    scaled = _divide(y, scale, True) if job.exact else y * (1.0 / scale)
     if CODES == tl.int8:
-        whole = (scaled + 12582912.0).to(tl.int32, bitcast=True)
-        return tl.where(scale <= _LARGEST_FLOAT, whole, 0).to(tl.int8)
+        whole = (scaled + _ROUNDER).to(tl.int32, bitcast=True)
+        if job.exact:  # the layers' code for a NaN, which the scale carries in any case
+            whole = tl.where(scale <= _LARGEST_FLOAT, whole, 0)
+        return whole.to(tl.int8)
     else:
         return to_codes(scaled, CODES)
 
@@ -128,7 +138,8 @@ def _quantize_tensor(
         scale = float_scale(tl.load(maximum), CODES)
         tl.store(job.scales, scale, (start == 0) & (tl.program_id(1) == 0))
     y = _values(job, rows, start, height, FORMULA, PACKING, COLUMNS, False)
-    write(job.codes, to_codes(_divide(y, scale, False), CODES), rows, start, height, job.width)
+    scaled = _divide(y, scale, False) if job.exact else y * (1.0 / scale)
+    write(job.codes, to_codes(scaled, CODES), rows, start, height, job.width)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -145,7 +156,7 @@ def _quantize_blocks(
     CODES: tl.constexpr = job.codes.dtype.element_ty
     rows, start = locate(ROWS, COLUMNS)
     await_inputs(DEPENDENT)
-    y = _values(job, rows, start, height, FORMULA, PACKING, COLUMNS)
+    y = _values(job, rows, start, height, FORMULA, PACKING, COLUMNS, job.ragged)
     y = y.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
     maximum = tl.max(magnitude_bits(y), 2)
     if job.scales.dtype.element_ty == tl.uint8:
@@ -154,7 +165,7 @@ def _quantize_blocks(
         codes = to_codes(y * inverse[:, :, None], CODES)
     else:
         scale = float_scale(maximum, CODES)
-        codes = _fitted_codes(y, scale[:, :, None], CODES)
+        codes = _fitted_codes(job, y, scale[:, :, None])
     write(job.codes, codes.reshape(ROWS, COLUMNS), rows, start, height, job.width)
     write(job.scales, scale, rows, start // BLOCK, height, tl.cdiv(job.width, BLOCK))
 
@@ -184,7 +195,7 @@ def _quantize_held_rows(
         maxima = _larger(maxima, y)
     scale = float_scale(tl.max(magnitude_bits(maxima), 1, keep_dims=True), CODES)
     for index in tl.static_range(PIECES):
-        codes = _fitted_codes(pieces[index], scale, CODES)
+        codes = _fitted_codes(job, pieces[index], scale)
         write(job.codes, codes, rows, index * COLUMNS, height, job.width)
     tl.store(job.scales + rows, scale, rows < height)
 
@@ -214,7 +225,7 @@ def _quantize_rows_twice(
     scale = float_scale(tl.max(magnitude_bits(maxima), 1, keep_dims=True), CODES)
     for index in range(tl.program_id(0), PIECES, tl.num_programs(0)):
         y = _values(job, rows, index * COLUMNS, height, FORMULA, PACKING, COLUMNS, False)
-        write(job.codes, _fitted_codes(y, scale, CODES), rows, index * COLUMNS, height, job.width)
+        write(job.codes, _fitted_codes(job, y, scale), rows, index * COLUMNS, height, job.width)
     tl.store(job.scales + rows, scale, (rows < height) & (first == 0))
 
 
@@ -224,18 +235,23 @@ def _tile(operands: Operands, block: int) -> Tile:
     return shape_tile(size, warps, width, operands.matrices[0].column_stride > 1, block)
 
 
-def _plan_rows(operands: Operands, packed: bool) -> tuple[Any, Tile, int]:
-    """The kernel, its tile, and the columns that the grid covers. A thread takes 8 of a piece."""
-    data, width = operands.matrices[0].data, operands.shape[-1]
-    if operands.height * -(-width // 2048) <= target_of(data.device).processors and width > 4096:
-        return _quantize_rows_twice, Tile(1, 2048, 8), width
+def _plan_rows(operands: Operands, formula: Formula) -> tuple[Any, Tile, int, int | None]:
+    """The kernel, its tile, the columns that the grid covers, and a thread's registers.
+
+    A thread takes 8 elements from each piece of a row.
+    """
+    first, width = operands.matrices[0], operands.shape[-1]
+    idle = operands.height * -(-width // 2048) <= target_of(first.data.device).processors
+    if idle and width > 4096 and not (formula.steps or first.factors):
+        return _quantize_rows_twice, Tile(1, 2048, 8), width, 128  # all loads in flight at once
     # A thread holds up to 64 results, or 256 bytes of input. On an H100 at 8192 x 12288, half as
     # many warps lose 22% on int32 input, and twice as many up to 32% on bfloat16.
-    size = data.itemsize * (len(operands.matrices) + packed)
-    warps = max(4, triton.next_power_of_2(-(-width * max(size, 4) // 8192)))
+    size = max(4, first.data.itemsize * formula.arity)
+    warps = max(4, triton.next_power_of_2(-(-width * size // 8192)))
     if warps > 16:
-        return _quantize_rows_twice, Tile(1, 4096, 16), 1
-    return _quantize_held_rows, shape_tile(256 * warps, warps, width, False), 1
+        return _quantize_rows_twice, Tile(1, 4096, 16), 1, None
+    registers = 64 if warps == 16 and size >= 8 else None  # two programs to a processor
+    return _quantize_held_rows, shape_tile(256 * warps, warps, width, False), 1, registers
 
 
 def quantize(
@@ -265,11 +281,14 @@ def quantize(
         return Quantized(codes, scale, format)
     if scale is None:
         scale = x.new_empty(format.scale_shape(source.shape), dtype=format.scale_dtype)
-    job, function = _Job(codes, scale, source.matrices, width), jit_formula(formula or _IDENTITY)
+    formula = formula or _IDENTITY
+    exact = _APPROXIMATED.isdisjoint(op for op, _ in formula.steps)
+    ragged = width % (format.columns or 1) != 0
+    job = _Job(codes, scale, source.matrices, width, tl.constexpr(exact), tl.constexpr(ragged))
 
-    def launch(kernel: Any, tile: Tile, columns: int, detail: Any) -> None:
-        arguments = job, height, detail, function, packing, tile.rows, tile.columns
-        options = dependence(x.device, dependent)
+    def launch(kernel: Any, tile: Tile, columns: int, detail: Any, **options: Any) -> None:
+        arguments = job, height, detail, jit_formula(formula), packing, tile.rows, tile.columns
+        options |= dependence(x.device, dependent)
         with torch.cuda.device_of(x):
             kernel[tile.grid(height, columns)](*arguments, num_warps=tile.warps, **options)
 
@@ -281,6 +300,6 @@ def quantize(
     elif format.columns is not None:
         launch(_quantize_blocks, _tile(source, format.columns), width, format.columns)
     else:
-        kernel, tile, columns = _plan_rows(source, packing is not None)
-        launch(kernel, tile, columns, -(-width // tile.columns))
+        kernel, tile, columns, registers = _plan_rows(source, formula)
+        launch(kernel, tile, columns, -(-width // tile.columns), maxnreg=registers)
     return Quantized(codes, scale, format)

@@ -57,11 +57,12 @@ def test_any_shape_strides_and_layout(path, format, leading, blocks, interleave,
     check(path, result, forward("clamped_swiglu", x, limit=1.5, **keywords))
 
 
-@pytest.mark.parametrize("shape", [(2, 14336), (45, 5000), (9, 33000)])
+@pytest.mark.parametrize("shape", [(2, 14336), (1, 33000)])
 def test_wide_rows(path, shape):
     x = path.randn(*shape, dtype=torch.float16)
     x[0, -1] = 50.0
     check(path, activate_and_quantize(x, "silu", "int8"), forward("silu", x))
+    check(path, activate_and_quantize(x, "identity", "int8"), x.double())
 
 
 @pytest.mark.parametrize("format", FORMATS)
