@@ -146,7 +146,8 @@ def _multipliers(factor, rows, columns, inside, height):
     if factor.block == 0:
         scale = tl.load(factor.data + rows * factor.row_stride, rows < height)
     else:
-        scale = tl.load(_address(factor, rows, columns // factor.block), inside)
+        address = _address(factor, rows, columns // factor.block)
+        scale = tl.load(address, inside, eviction_policy="evict_last")  # other rows may share it
     return exponent_value(scale) if scale.dtype == tl.uint8 else scale.to(tl.float32)
 
 
