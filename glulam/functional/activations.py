@@ -52,7 +52,8 @@ def gelu(x: Any, approximate: str = "tanh") -> Any:
         return gelu_erf.function(x)
     if approximate != "tanh":
         raise unknown("approximate", approximate, ("tanh", "none"))
-    return x * (math.sqrt(8 / math.pi) * x * (1.0 + 0.044715 * x * x)).sigmoid()
+    slope = math.sqrt(8 / math.pi)
+    return x * (x * (slope + 0.044715 * slope * (x * x))).sigmoid()
 
 
 @register_activation("quick_gelu", aliases=["qgelu"])
