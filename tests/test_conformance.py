@@ -145,3 +145,18 @@ def test_a_tensorrt_engine_holds_8_bit_weights(scheme, dtype):
         return len(glulam.build(mlp, backend="tensorrt")._program.serialize())
 
     assert size(1536) - size(512) < 1.4 * 3 * 576 * 1024
+
+
+MIXED = [("fp8_block", "fp8"), ("fp8", "fp8_block"), ("int8", None), (None, "int8")]
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "scheme", "first", "second"),
+    runs(*(("float16", first or second, first, second) for first, second in MIXED)),
+)
+def test_proj_in_another_scheme_than_fc(backend, dtype, scheme, first, second):
+    mlp, x = GatedMLP(128, 256, "silu", dtype=dtype), normal(70, 128, dtype=dtype)
+    layer = glulam.quantize_model(mlp, first, [x], exclude=["proj"]) if first else mlp
+    layer = glulam.quantize_model(layer, second, [x], exclude=["fc", "gate"]) if second else layer
+    error = relative_error(engine_for(layer, backend)(x), oracle.mlp(mlp, x, layer))
+    assert error < quantization_limit(dtype, scheme)

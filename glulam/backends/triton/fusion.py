@@ -106,8 +106,12 @@ def _quantizing(graph: Graph, node: Node) -> Chain | None:
         return None
     private = set(graph.users[x]) <= set(nodes) and x.op in ("pointwise", "linear")
     before = _ending_at(graph, x) if private else None
-    # A tile of the product sees too little of a row for any scale but a block of 128's.
-    if before is None or (before.linear and format not in (FP8_PER_TENSOR, FP8_1X128)):
+    if before is None or (before.linear and format != _epilogue_format(before.linear)):
         return Chain(nodes, (x,), quantize=node)
     stages = before.linear, before.packing, before.formula, node
     return Chain((*before.nodes, *nodes), before.operands, *stages)
+
+
+def _epilogue_format(linear: Node) -> Format:
+    """What a matmul can write. Its tile sees too little of a row for a token's scale."""
+    return FP8_1X128 if linear.attrs["x_format"] == FP8_1X128 else FP8_PER_TENSOR

@@ -20,7 +20,7 @@ def tile_at(index, tokens, P: tl.constexpr, T: tl.constexpr):
 @triton.jit
 def weight_row(channel, part, P: tl.constexpr):
     """The row of a channel's gate (part 0) or linear part (1). Past the end, the last one's."""
-    if P.channels % 256 != 0:
+    if P.channels % 256 != 0:  # or else no tile reaches past it
         channel = tl.minimum(channel, P.channels - 1)
     if P.interleave:
         return (channel // P.interleave * 2 + part) * P.interleave + channel % P.interleave

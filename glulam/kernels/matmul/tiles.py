@@ -57,12 +57,13 @@ def _suits_hopper(problem: Problem) -> bool:
 
 
 def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
-    """Takes any problem, within the 64 kB of shared memory that every GPU has."""
+    """Takes any problem, within the 99 kB of shared memory that every GPU since Ampere has."""
     if tokens > 64:
         depth = problem.block if problem.block == 128 else 64 // problem.x_bytes
         return Tile("streaming", 128, 128, max(depth, 32), stages=2 if depth > 64 else 3, warps=8)
     tokens = max(tokens, 8 if problem.widen else 16)
-    depth = 128 if problem.block == 128 else (256 if tokens <= 16 else 128) // problem.w_bytes
+    depth = 256 // problem.w_bytes if tokens <= 16 else 128 // problem.x_bytes
+    depth = 128 if problem.block == 128 else depth
     tile, programs = Tile("streaming", tokens, 64, depth), 2
     if problem.widen and tokens <= 16:  # many small programs: 92 -> 70 us for INT8 weights
         tile, programs = replace(tile, columns=32, warps=4 if problem.block else 2), 7
