@@ -186,3 +186,10 @@ def test_another_models_folder_is_not_overwritten(tmp_path):
         save_checkpoint(load_mlp(tmp_path), tmp_path)
     with pytest.raises(ArgumentError, match="while it is read"):
         save_checkpoint(tmp_path, tmp_path)
+
+
+def test_an_activation_parameter_of_none_does_not_become_its_default(tmp_path):
+    mlp = MLP(8, 8, "clamped_swiglu", act_params={"limit": None})
+    save_checkpoint(mlp, tmp_path)
+    x = 100 * torch.randn(4, 8)
+    assert torch.equal(load_mlp(tmp_path)(x), mlp(x))

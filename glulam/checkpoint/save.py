@@ -160,7 +160,8 @@ def _config(mlps: list[MLP]) -> Config:
 
 
 def _settings(mlp: MLP) -> Config:
-    options: Config = {"act_params": mlp.act_params} if mlp.act_params else {}
+    # As pairs, since a key that is null would be read as unset, and so as its default.
+    options: Config = {"act_params": sorted(mlp.act_params.items())} if mlp.act_params else {}
     if mlp._packing and mlp._packing != find_activation(mlp.hidden_act).layout(None, None):
         options["layout"] = "gate_first" if mlp._packing.gate_first else "gate_second"
         options["glu_interleave_size"] = mlp._packing.interleave
