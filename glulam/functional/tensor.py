@@ -65,7 +65,7 @@ class Tensor:
             raise ArgumentError(f"an input needs a name and a shape, not {name!r} and {shape!r}")
         shape = tuple(map(int, shape))
         port = Port(name, as_dtype(dtype), shape, read_dim_range(shape, dim_range))
-        self._node = self.network._add_input(port, dim_range or ())
+        self._node = self.network._add_input(port)
 
     @staticmethod
     def _of(node: Node, network: Network) -> Tensor:
@@ -153,11 +153,13 @@ Value: TypeAlias = Tensor | torch.Tensor
 
 def constant(value: Any) -> Any:
     """A copy of numpy or torch data: a `Tensor` inside `net_guard`, and a torch tensor outside."""
-    data = as_tensor(value).clone()
-    return data if current.network is None else _lift(data, current.network)
+    data = as_tensor(value)
+    return data.clone() if current.network is None else _lift(data, current.network)
 
 
 def _lift(value: torch.Tensor, network: Network) -> Tensor:
+    if not isinstance(value, torch.nn.Parameter):  # its owner may write to it before the build
+        value = value.detach().clone()
     node = Node.constant(value, network._path)
     if hasattr(value, "_read"):  # a Parameter: its value is taken, and checked, at build time
         node = Node(

@@ -83,9 +83,8 @@ class Network:
         """What TensorRT-LLM's own tests call in place of `tensor.mark_output`."""
         tensor.mark_output(name, dtype)
 
-    def _add_input(self, port: Port, axis_names: Iterable[str]) -> Node:
-        attrs = {"name": port.name, "axis_names": tuple(axis_names)}
-        node = Node("input", (), attrs, port.dtype, port.shape)
+    def _add_input(self, port: Port) -> Node:
+        node = Node("input", (), {"name": port.name}, port.dtype, port.shape)
         self._add(self._inputs, port.name, node)
         self._ports.append(port)
         return node

@@ -144,7 +144,7 @@ def runs_here() -> bool:
         builder = api.create_builder()
         network = Network(lambda source: Translator(source, api.create_network(builder)))
         port = Port("x", torch.float16, (1,), read_dim_range((1,), None))
-        network._add_output("y", network._add_input(port, ()))
+        network._add_output("y", network._add_input(port))
         _ = build_program(network, Options(lambda: builder)).engine
     except GlulamError as error:
         logger.warning("TensorRT is installed but does not run here: %s", error)

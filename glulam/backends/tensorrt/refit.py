@@ -15,7 +15,7 @@ from glulam.backends.tensorrt.translate import Translator
 from glulam.errors import ArgumentError
 from glulam.graph.node import ancestors
 
-_DATA = ("value", "read", "trt_tensor", "axis_names")
+_DATA = ("value", "read", "trt_tensor")
 
 
 def structure_of(translator: Translator) -> str:

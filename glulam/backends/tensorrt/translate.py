@@ -98,7 +98,7 @@ class Translator:
     def _float(self, node: Node) -> ITensor:
         return self.add.cast(self.tensor(node), torch.float32)
 
-    def _input(self, *, node: Node, name: str, axis_names: tuple[str, ...]) -> ITensor:
+    def _input(self, *, node: Node, name: str) -> ITensor:
         tensor = self.network.add_input(name, api.str_dtype_to_trt(node.dtype), node.shape)
         if tensor is None:
             raise api.failure(f"add the input {name!r}")
