@@ -84,13 +84,20 @@ class Term:
 
     def __init__(self, tape: dict[tuple[str, str], Any], arity: int, position: int) -> None:
         self._tape, self._arity, self.position = tape, arity, position
+        self._is_comparison = False
 
     def step(self, op: str, *operands: Term | float) -> Term:
         """Append a primitive to the trace, unless an equal one is there."""
+        masks = [isinstance(x, Term) and x._is_comparison for x in operands]
+        if op != "where" and not all(masks):  # TensorRT does no arithmetic on truth values
+            pairs = zip(operands, masks, strict=True)
+            operands = tuple(self.step("where", x, 1.0, 0.0) if mask else x for x, mask in pairs)
         held = tuple(x.position if isinstance(x, Term) else float(x) for x in operands)
         entry = (self._arity + len(self._tape), op, held)
         position = self._tape.setdefault((op, repr(held)), entry)[0]  # repr tells 1 from 1.0
-        return Term(self._tape, self._arity, position)
+        result = Term(self._tape, self._arity, position)
+        result._is_comparison = op in ("gt", "ge")
+        return result
 
     __add__ = __radd__ = _method("add")
     __mul__ = __rmul__ = _method("mul")
