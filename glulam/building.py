@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -33,8 +34,10 @@ def build(
     other than an MLP or a linear needs an `example` input. If it treats each token alone, the
     engine takes any leading shape; if not, the example's shape with any first axis that fits.
     """
+    if not isinstance(max_tokens, int):
+        raise ArgumentError(f"max_tokens must be an integer, not {max_tokens!r}")
     opt_tokens = min(max_tokens, 128) if opt_tokens is None else opt_tokens
-    if not isinstance(max_tokens, int) or not 1 <= opt_tokens <= max_tokens:
+    if not isinstance(opt_tokens, int) or not 1 <= opt_tokens <= max_tokens:
         raise ArgumentError(
             f"build needs 1 <= opt_tokens <= max_tokens, not {opt_tokens!r} and {max_tokens!r}"
         )
@@ -72,7 +75,15 @@ def build(
 
 
 def _operations(network: Network) -> list[object]:
-    return [(node.op, node.attrs) for node in network._graph().nodes if node.inputs]
+    """What a network computes, apart from its input's shape and its parameters."""
+    operations: list[object] = []
+    for node in network._graph().nodes:
+        value = node.attrs.get("value")
+        if node.inputs:
+            operations.append((node.op, node.attrs))
+        elif value is not None and not isinstance(value, torch.nn.Parameter):
+            operations.append(zlib.crc32(value.cpu().double().numpy().tobytes()))
+    return operations
 
 
 def _input_of(module: torch.nn.Module) -> Spec:

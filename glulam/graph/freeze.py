@@ -25,7 +25,8 @@ def freeze(graph: Graph) -> Graph:
             frozen[node] = seen.setdefault(key, Node.of(node.op, inputs, node.attrs, node.path))
         elif any(user not in graph.fixed for user in graph.users[node]):
             value = fold(node)
-            key = node.dtype, node.shape, id(node.attrs.get("value", node))
+            # Layers that share a float weight each read it through their own scale.
+            key = node.attrs.get("read") or id(node.attrs.get("value", node))
             if value.numel() == 1:
                 key = node.dtype, node.shape, repr(value.item())
             if key not in seen:
