@@ -60,7 +60,14 @@ class Parameter(torch.nn.Parameter):
             data = data.reshape(1)
         device = data.device if self.is_meta else self.device
         kept = torch.empty(self.shape, dtype=self._dtype_for(data), device=device)
-        self._adopt(kept.copy_(data))
+        kept.copy_(data)
+        narrowed = kept.dtype == torch.float16 != data.dtype and not kept.is_meta
+        if narrowed and kept.isinf().sum().item() > data.isinf().sum().item():
+            raise ArgumentError(
+                f"this data reaches {data.nan_to_num(0, 0, 0).abs().max().item():.6g}, which "
+                "float16 cannot hold; give the layer bfloat16 or float32"
+            )
+        self._adopt(kept)
 
     @property
     def raw_value(self) -> torch.Tensor:

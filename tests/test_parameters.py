@@ -155,3 +155,27 @@ def test_an_engine_is_a_snapshot(backend):
         parameter.raw_value.zero_()
     assert before.any()
     assert torch.equal(engine(x), before)
+
+
+def test_a_weight_that_cannot_be_held_is_refused():
+    with pytest.raises(ArgumentError, match="100000, which float16 cannot hold"):
+        ColumnLinear(1, 1, dtype="float16").weight.value = [[1e5]]
+    linear = glulam.quantize_model(ColumnLinear(1, 1), "int8")
+    linear.weight.value = [[torch.nan]]
+    with pytest.raises(ArgumentError, match="NaN or an infinity"):
+        linear(torch.ones(1))
+
+
+@pytest.mark.parametrize("scale", [0.0, torch.nan])
+def test_quantize_refuses_a_scale_that_means_nothing(scale):
+    with pytest.raises(ArgumentError, match="finite, positive scales"):
+        glulam.quantization.functional.quantize(torch.ones(2), scale, "int8")
+
+
+def test_a_checkpoint_refuses_an_mlp_that_computes_something_else(tmp_path):
+    class Residual(GatedMLP):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    with pytest.raises(ArgumentError, match="Residual has a forward of its own"):
+        glulam.save_checkpoint(Residual(4, 4, "silu"), tmp_path)

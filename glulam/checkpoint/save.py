@@ -89,6 +89,11 @@ def _mlps_of(model: torch.nn.Module | list[MLP]) -> list[MLP]:
     for unit in found:
         if not isinstance(unit.module, MLP):
             raise ArgumentError(f"{unit.path or 'a linear'} is not in an MLP, so it has no place")
+        if type(unit.module).forward not in (MLP.forward, GatedMLP.forward):
+            raise ArgumentError(
+                f"{type(unit.module).__name__} has a forward of its own, which a checkpoint "
+                "cannot hold; save its state_dict, or build an engine"
+            )
     return [unit.module for unit in found if isinstance(unit.module, MLP)]
 
 

@@ -57,6 +57,9 @@ def _along_axis(op: str, x: Value, scale: Any, codes: torch.dtype, axis: int, **
         raise ArgumentError(f"{op} works with fp8 or int8 codes, not {dtype_name(codes)}")
     if not isinstance(scale, Tensor | torch.Tensor):
         scale = as_tensor(scale)
+    on_host = isinstance(scale, torch.Tensor) and scale.is_cpu  # a GPU's would have to be awaited
+    if on_host and not torch.compiler.is_compiling():
+        _check_scale(op, scale)
     if isinstance(scale, torch.Tensor) and isinstance(x, torch.Tensor):
         scale = scale.to(x.device)
     scale = apply("view", cast(scale, torch.float32), shape=(-1,))
@@ -75,3 +78,9 @@ def _along_axis(op: str, x: Value, scale: Any, codes: torch.dtype, axis: int, **
         return apply(op, x, column, format=Format(codes, rows=1), **attrs)
     moved = apply(op, transpose(x, axis, -1), scale, format=Format(codes, columns=1), **attrs)
     return transpose(moved, axis, -1)
+
+
+def _check_scale(op: str, scale: torch.Tensor) -> None:
+    wrong = ~(scale.isfinite() & (scale > 0))
+    if wrong.any():
+        raise ArgumentError(f"{op} needs finite, positive scales, not {scale[wrong][0].item()}")

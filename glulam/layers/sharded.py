@@ -106,6 +106,8 @@ class ShardedLinear(Module):
     def _codes(self) -> torch.Tensor:
         if self._format is None or self.weight.dtype not in FLOATS:
             return self.weight
+        if not torch.compiler.is_compiling() and not self.weight.isfinite().all():
+            raise ArgumentError("the weight holds a NaN or an infinity, which has no code")
         return self._format.encode(self.weight, self.weights_scaling_factor.checked())
 
     def _product(self, x: Value, bias: Parameter | None) -> Any:
