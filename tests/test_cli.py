@@ -152,6 +152,7 @@ def test_bfloat16_goes_through_both_kinds_of_file(cli, case):
         ("frobnicate", 2, "No such command"),
         ("run llama --tp 0", 2, "--tp"),
         ("build llama", 2, "--output-dir"),
+        ("build llama -o new --gemm_plugin float16", 2, "see `glulam build --help`"),
         ("run llama --quant fp4", 1, "choose from fp8"),
         ("run llama --backend cuda", 1, "triton"),
         ("run llama --layer 7", 1, "no layer 7"),
@@ -170,6 +171,9 @@ def test_bfloat16_goes_through_both_kinds_of_file(cli, case):
         ("build llama -o llama", 1, "nothing is saved over it"),
         ("build llama -o new --max-tokens 4 --opt-tokens 8", 1, "opt_tokens <= max_tokens"),
         ("inspect llama", 1, "not a glulam engine"),
+        ("build engine -o new", 1, "engine is an engine folder"),
+        ("check engine --quant fp8", 1, "engine is an engine folder"),
+        ("inspect engine/rank0.engine", 1, "is a file"),
         ("inspect nowhere", 1, "no folder nowhere"),
         pytest.param("run llama --backend tensorrt", 1, "finds none", marks=without_gpu),
     ],
@@ -193,6 +197,7 @@ def test_doctor_finds_what_the_tests_run_on(cli, device):
 
 def test_help_and_version(cli):
     assert all(command in cli("").out for command in ("run", "build", "inspect", "doctor"))
+    assert "ENGINE_DIR" in cli("inspect -h").out
     assert cli("--version").out == f"glulam {glulam.__version__}\n"
 
 

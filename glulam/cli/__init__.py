@@ -22,7 +22,11 @@ from glulam.errors import GlulamError
 
 __all__ = ["main"]
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for _command in (run, build, check, bench, inspect, doctor):
     app.command()(_command)
 
@@ -58,7 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         explain = getattr(error, "format_message", None)  # typer does not export click's errors
         if explain is None:
             raise
-        return _fail(f"{explain().rstrip('.')}; see `glulam --help`", 2)
+        command = getattr(getattr(error, "ctx", None), "command_path", "glulam")
+        return _fail(f"{explain().rstrip('.')}; see `{command} --help`", 2)
 
 
 def _fail(message: str, status: int) -> int:

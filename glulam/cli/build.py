@@ -14,7 +14,7 @@ from glulam.backends.choice import choose_backend
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.progress import reporting
 from glulam.cli import options, output
-from glulam.cli.source import Source, describe, scheme_name
+from glulam.cli.source import Source, describe, refuse_engine, scheme_name
 from glulam.distributed.job import launched
 from glulam.errors import ArgumentError
 from glulam.layers.mlp import MLP
@@ -58,6 +58,7 @@ def build(
         raise ArgumentError("name one checkpoint, as the argument or with --checkpoint_dir")
     if launched():
         raise ArgumentError("build writes every rank from one process; start it without mpirun")
+    refuse_engine(model)
     backend = choose_backend(backend or ("tensorrt" if api.installed_name() else "auto"))
     source = Source(model, layer or 0, dtype)
     mlp, ranks = source.quantized(quant, calibration), tp or source.saved_ranks or 1

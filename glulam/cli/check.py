@@ -14,7 +14,7 @@ from glulam.checkpoint.quality import quantize_and_compare
 from glulam.checkpoint.quantized import quantization_of
 from glulam.checkpoint.texts import Text, calibration_text, checking_text
 from glulam.cli import options, output
-from glulam.cli.source import CALIBRATION_TOKENS
+from glulam.cli.source import CALIBRATION_TOKENS, refuse_engine
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.quantization.schemes import SCHEMES
 from glulam.transforms.report import WARN_ABOVE
@@ -36,6 +36,7 @@ def check(
     as_json: output.Json = False,
 ) -> None:
     """Quantize every MLP of a model; print each one's error, and perplexity before and after."""
+    refuse_engine(model)
     checked = _read(text) if text else checking_text()
     calibrated = calibration_text() if SCHEMES[str(quant)].static else None
     with output.working(f"Loading {model}"):

@@ -21,6 +21,8 @@ def inspect(
     as_json: output.Json = False,
 ) -> None:
     """Check an engine folder's files, and show its shapes and steps. This needs no GPU."""
+    if folder.is_file():
+        raise EngineError(f"{folder} is a file; pass the engine folder that holds it")
     if not folder.is_dir():
         raise EngineError(f"there is no folder {folder}; make one with `glulam build`")
     config = verify_files(folder)

@@ -13,7 +13,7 @@ from glulam.checkpoint.texts import checking_text
 from glulam.cli import options, output
 from glulam.cli.arrays import check_name, read_input, write_tensor
 from glulam.cli.execute import execute
-from glulam.cli.source import SeededSource, Source
+from glulam.cli.source import SeededSource, Source, is_engine
 from glulam.cli.trial import Trial
 from glulam.distributed.job import launcher_rank
 from glulam.dtypes import dtype_name
@@ -21,8 +21,6 @@ from glulam.errors import ArgumentError
 from glulam.graph.rules import DYNAMIC, spec_of
 from glulam.layers.mlp import MLP
 from glulam.runtime import load_engine
-from glulam.runtime.config import is_ours
-from glulam.runtime.folder import CONFIG
 
 
 def run(
@@ -52,7 +50,7 @@ def run(
     """Load, quantize, shard, build, run and check one layer of a model, or run an engine folder."""
     if output_file:
         check_name(output_file)
-    if _is_engine(Path(model)):
+    if is_engine(Path(model)):
         built = {"layer": layer, "quant": quant, "calibration": calibration}
         built |= {"tp": tp, "dtype": dtype, "backend": backend}
         if given := [f"--{name}" for name, value in built.items() if value is not None]:
@@ -79,11 +77,6 @@ def run(
         y = trial.run(*prepared, as_json)
     if output_file and launcher_rank() == 0:
         write_tensor(output_file, "y", y)
-
-
-def _is_engine(folder: Path) -> bool:
-    config = folder / CONFIG
-    return any(folder.glob("rank*.engine")) or (config.is_file() and is_ours(config.read_bytes()))
 
 
 def _run_engine(

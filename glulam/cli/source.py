@@ -17,6 +17,8 @@ from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
 from glulam.layers.mlp import MLP, GatedMLP
 from glulam.quantization.schemes import SCHEMES
+from glulam.runtime.config import is_ours
+from glulam.runtime.folder import CONFIG
 from glulam.transforms.quantize import quantize_model
 
 CALIBRATION_TOKENS = 2048
@@ -77,6 +79,17 @@ class SeededSource(Source):
     def inputs(self, text: Text, tokens: int, option: str) -> torch.Tensor:
         x = torch.randn(tokens, self.mlp.hidden_size, generator=self._generator)
         return x.to(self.mlp.dtype)
+
+
+def is_engine(folder: Path) -> bool:
+    config = folder / CONFIG
+    return any(folder.glob("rank*.engine")) or (config.is_file() and is_ours(config.read_bytes()))
+
+
+def refuse_engine(model: str) -> None:
+    """An engine folder has a config.json too, so it is easily taken for a checkpoint."""
+    if is_engine(Path(model)):
+        raise ArgumentError(f"{model} is an engine folder; name the checkpoint it was built from")
 
 
 def scheme_name(mlp: MLP) -> str | None:
