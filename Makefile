@@ -19,6 +19,7 @@ lint: $(VENV)/ready
 
 # Where the system has no MPI, the MPICH wheel puts one inside the environment.
 $(VENV)/ready: pyproject.toml
+	@echo 'Installing torch, TensorRT-RTX and the rest into $(VENV). This takes a few minutes, once.'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	command -v mpirun > /dev/null || $(BIN)/pip install --quiet mpich
