@@ -2,6 +2,7 @@
 
 from glulam import _utils as _utils
 from glulam import errors, functional, layers, logger, mapping, network, ops, quantization, runtime
+from glulam import testing as testing
 from glulam._version import __version__
 from glulam.backends.tensorrt.api import str_dtype_to_trt
 from glulam.builder import Builder, BuilderConfig

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from glulam.errors import GlulamError
+from glulam.errors import ArgumentError, GlulamError
 from glulam.functional.tensor import Tensor
 from glulam.graph.network import current
 from glulam.parameter import Parameter
@@ -57,6 +57,12 @@ class Module(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_network_outputs": {}}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = self.__dict__.get("_parameters", {}).get(name)
+        if isinstance(held, Parameter) and not isinstance(value, torch.nn.Parameter | None):
+            raise ArgumentError(f"{name} is a Parameter; give it data with {name}.value = ...")
+        super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         old = self._parameters.get(name)

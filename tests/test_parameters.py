@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import glulam
-import glulam.testing
 from glulam.errors import ArgumentError
 from glulam.layers import ColumnLinear, GatedMLP
 from glulam.quantization import SCHEMES
@@ -179,3 +178,8 @@ def test_a_checkpoint_refuses_an_mlp_that_computes_something_else(tmp_path):
 
     with pytest.raises(ArgumentError, match="Residual has a forward of its own"):
         glulam.save_checkpoint(Residual(4, 4, "silu"), tmp_path)
+
+
+def test_assigning_data_to_a_weight_points_to_value():
+    with pytest.raises(ArgumentError, match=r"weight\.value = "):
+        ColumnLinear(1, 1).weight = np.zeros((1, 1))

@@ -23,7 +23,7 @@ class Target(NamedTuple):
 
 
 HOPPER = (9, 0)
-_GLUON_VERSIONS = ("3.6.", "3.7.", "3.8.")  # 3.9 renames its TMA functions
+_GLUON_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 def runs_on_cpu() -> bool:

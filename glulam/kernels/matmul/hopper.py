@@ -18,6 +18,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from glulam.kernels.matmul.epilogue import tile_at
 from glulam.kernels.matmul.hopper_epilogue import finish, finish_blocks, unfolded
 
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # before 3.9
+
 
 @gluon.jit
 def _tile_count(tokens, P: gl.constexpr, T: gl.constexpr):
@@ -50,7 +52,7 @@ def _feed(x, w, ring, tokens, P: gl.constexpr, T: gl.constexpr):
     for step in range(early):
         mbarrier.expect(full.index(step), size)
         at = [column * T.fold, (split * steps + step) * T.depth]
-        tma.async_copy_global_to_shared(w, at, full.index(step), ws.index(step))
+        _tma_load(w, at, full.index(step), ws.index(step))
     gdc_wait()
     count = 0
     for index in range(gl.program_id(0), _tile_count(tokens, P, T), gl.num_programs(0)):
@@ -61,9 +63,9 @@ def _feed(x, w, ring, tokens, P: gl.constexpr, T: gl.constexpr):
                 mbarrier.wait(empty.index(slot), count // T.stages & 1 ^ 1)
                 mbarrier.expect(full.index(slot), size)
                 at = [column * T.fold, start]
-                tma.async_copy_global_to_shared(w, at, full.index(slot), ws.index(slot))
+                _tma_load(w, at, full.index(slot), ws.index(slot))
             at = [token * T.fold, start]
-            tma.async_copy_global_to_shared(x, at, full.index(slot), xs.index(slot))
+            _tma_load(x, at, full.index(slot), xs.index(slot))
             count += 1
     gdc_launch_dependents()  # any sooner, and the next kernel's weights would compete with ours
 

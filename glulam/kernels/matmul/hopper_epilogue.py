@@ -10,6 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from glulam.kernels.matmul.epilogue import parted, real_values, rounded
 from glulam.kernels.numbers import float_scale, magnitude_bits, to_codes
 
+_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # before 3.9
+
 
 @gluon.jit
 def _indices(like, AXIS: gl.constexpr):
@@ -55,7 +57,7 @@ def _store_by_tma(y, place, channel):
         tma.store_wait(0)
         staging.store(y)
         fence_async_shared()
-        tma.async_copy_shared_to_global(out, [place[2], channel], staging)
+        _tma_store(out, [place[2], channel], staging)
 
 
 @gluon.jit
