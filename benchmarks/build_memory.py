@@ -19,7 +19,6 @@ import torch
 
 import glulam
 
-HIDDEN, FFN = 2048, 5632
 BLOCKS = (1, 2, 5, 10)
 
 
@@ -33,11 +32,11 @@ def block(hidden, ffn, scheme):
     return glulam.quantize_model(mlp, scheme, [x]) if scheme else mlp
 
 
-def measure(backend, scheme, blocks):
+def measure(backend, scheme, shape, blocks):
     """The weights' bytes, the peak above the imports, and the seconds."""
     glulam.build(block(128, 128, scheme), backend=backend)
     imports = resident("VmRSS")
-    model = torch.nn.Sequential(*(block(HIDDEN, FFN, scheme) for _ in range(blocks)))
+    model = torch.nn.Sequential(*(block(*shape, scheme) for _ in range(blocks)))
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of making the model
     with tempfile.TemporaryDirectory() as folder:
@@ -51,14 +50,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", nargs="+", default=["torch", "triton", "tensorrt"])
     parser.add_argument("--scheme")
+    parser.add_argument("--shape", type=int, nargs=2, default=[4096, 14336], metavar=("H", "F"))
     options = parser.parse_args()
     print("backend   blocks  weights MiB  peak MiB  ratio  CPU seconds")
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         for backend in options.backend:
             for blocks in BLOCKS:
-                weights, peak, seconds = pool.submit(
-                    measure, backend, options.scheme, blocks
-                ).result()
+                job = pool.submit(measure, backend, options.scheme, options.shape, blocks)
+                weights, peak, seconds = job.result()
                 sizes = f"{weights / 2**20:12.0f} {peak / 2**20:9.0f} {peak / weights:6.2f}"
                 print(f"{backend:9} {blocks:6} {sizes} {seconds:12.2f}", flush=True)
