@@ -9,9 +9,11 @@ import torch
 from support.sharding import Case
 
 import glulam
+from glulam.backends.tensorrt import api, program
 from glulam.errors import ArgumentError, EngineError
 from glulam.quantization.schemes import SCHEMES
 from glulam.runtime import Session
+from glulam.runtime.replay import bucket_of
 
 CASE = Case(8, 20, dtype=torch.float16)
 ON_GPU = [f"{backend}-cuda" for backend in ("torch", "triton", "tensorrt")]
@@ -209,3 +211,24 @@ def test_a_tensorrt_engine_loads_with_no_gpu_and_fails_when_called(tmp_path):
     assert "TensorRT matmul" in engine.explain()
     with pytest.raises(EngineError, match="runs on a CUDA GPU"):
         engine(CASE.tokens(1))
+
+
+def test_buckets_are_few_and_waste_under_half_of_many_tokens():
+    buckets = {tokens: bucket_of(tokens) for tokens in range(1, 8193)}
+    assert len(set(buckets.values())) < program._SPECIALIZED_SHAPES
+    assert all(n <= size < (2 if n <= 256 else 1.5) * n for n, size in buckets.items())
+
+
+@pytest.mark.gpu
+def test_tensorrt_rtx_compiles_for_buckets_and_then_falls_back(monkeypatch, caplog):
+    if not api.is_rtx():
+        pytest.skip("only TensorRT-RTX compiles for each shape")
+    monkeypatch.setattr(program, "_SPECIALIZED_SHAPES", 2)
+    model, x = CASE.model(), CASE.tokens(1100)
+    engine, y = glulam.build(model, len(x), "tensorrt"), model(x)
+    for tokens in (513, 600, 768, 5, 8):
+        CASE.check(engine(x[:tokens].cuda()), y[:tokens])
+    assert "generic kernels" not in caplog.text
+    for tokens in (1100, 800, 600, 1, 5):
+        CASE.check(engine(x[:tokens].cuda()), y[:tokens])
+    assert caplog.text.count("generic kernels") == 1

@@ -73,6 +73,11 @@ class Program(ABC):
 
     description: Description
 
+    @property
+    def compiles_each_shape(self) -> bool:
+        """Whether every new input shape costs time and memory, so that padding pays."""
+        return False
+
     @abstractmethod
     def serialize(self) -> bytes:
         """The plan, from which `load_program` makes this program again."""

@@ -77,9 +77,10 @@ class Engine:
         tokens, most = len(x), self._max_tokens
         if 0 < tokens <= most:
             if tokens > MOST_TOKENS or not x.is_cuda:
-                return self._run(x)
+                return self._run_bucket(x) if self._program.compiles_each_shape else self._run(x)
             if torch.cuda.is_current_stream_capturing():
-                return self._run_in_callers_graph(x)
+                # TensorRT captures only a shape that it has run, and the warm-up ran a bucket.
+                return self._run_bucket(x) if self.backend == "tensorrt" else self._run(x)
             if x.dim() == 2:
                 self._replayed.add((x.shape, x.dtype, x.get_device()))
             return self._replays.run(self._run, x)
@@ -88,10 +89,9 @@ class Engine:
             y[start : start + most] = self._run_rows(x[start : start + most])
         return y
 
-    def _run_in_callers_graph(self, x: torch.Tensor) -> torch.Tensor:
-        """TensorRT can capture only a shape that it has run, and the warm-up ran a whole bucket."""
+    def _run_bucket(self, x: torch.Tensor) -> torch.Tensor:
         tokens, bucket = len(x), min(bucket_of(len(x)), self._max_tokens)
-        if self.backend != "tensorrt" or tokens == bucket:
+        if tokens == bucket:
             return self._run(x)
         return self._run(torch.cat([x, x[:1].expand(bucket - tokens, *x.shape[1:])]))[:tokens]
 

@@ -18,8 +18,9 @@ MOST_TOKENS = 512
 
 
 def bucket_of(tokens: int) -> int:
-    """The token count whose graph serves `tokens`: a power of two, or a multiple of 128."""
-    return 1 << (tokens - 1).bit_length() if tokens <= 128 else tokens + -tokens % 128
+    """What `tokens` is padded to: a power of two, or from 256 on also halfway to the next."""
+    power = 1 << (tokens - 1).bit_length()
+    return power if tokens <= 256 else tokens + -tokens % (power // 4)
 
 
 @contextmanager

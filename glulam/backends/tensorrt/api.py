@@ -155,23 +155,32 @@ def need_layer(network: Any, method: str, purpose: str) -> None:
 class Contexts:
     """Makes an engine's execution contexts, whose scratch memory the caller supplies.
 
-    TensorRT-RTX compiles kernels for each new context, unless they share a runtime cache. Left
-    to itself it also compiles for each new shape in the background, and then changes kernels.
+    TensorRT-RTX has generic kernels, and far faster ones that it compiles for one shape. Left to
+    itself it does that in the background, and results change between calls. Here a `specialized`
+    context compiles before it runs, and another never does. They share what was compiled.
     """
 
     def __init__(self, engine: Any) -> None:
-        self._engine = engine
-        self._option = library().ExecutionContextAllocationStrategy.USER_MANAGED
-        if is_rtx():
-            strategy, self._option = self._option, engine.create_runtime_config()
-            self._option.set_execution_context_allocation_strategy(strategy)
-            never = library().DynamicShapesKernelSpecializationStrategy.NONE
-            self._option.dynamic_shapes_kernel_specialization_strategy = never
-            self._cache = self._option.create_runtime_cache()
-            self._option.set_runtime_cache(self._cache)
+        self._engine, self._cache = engine, None
+        self._options = {specialized: self._option(specialized) for specialized in (False, True)}
 
-    def create(self) -> Any:
-        return create_context(self._engine, self._option)
+    def _option(self, specialized: bool) -> Any:
+        allocation = library().ExecutionContextAllocationStrategy.USER_MANAGED
+        if not is_rtx():
+            return allocation
+        config = self._engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(allocation)
+        when = library().DynamicShapesKernelSpecializationStrategy
+        config.dynamic_shapes_kernel_specialization_strategy = (
+            when.EAGER if specialized else when.NONE
+        )
+        if self._cache is None:
+            self._cache = config.create_runtime_cache()
+        config.set_runtime_cache(self._cache)
+        return config
+
+    def create(self, specialized: bool) -> Any:
+        return create_context(self._engine, self._options[specialized])
 
 
 def create_context(engine: Any, *option: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from glulam import logger
 from glulam.backends.program import Description, Program
 from glulam.backends.tensorrt import api
 from glulam.distributed import mpi, nccl
@@ -20,6 +21,8 @@ from glulam.graph.rules import Spec
 
 _ALIGNMENT = 256
 _RECENT_SHAPES = 4
+_SPECIALIZED_SHAPES = 32
+"""TensorRT-RTX keeps about 30 MiB of host memory for each shape that it compiles in FP8."""
 
 
 def engine_name(groups: Iterable[Sequence[int]]) -> str:
@@ -37,7 +40,8 @@ class TensorRTProgram(Program):
     def __init__(self, plan: bytes, description: Description | None = None) -> None:
         self._plan = plan
         self._lock = threading.RLock()
-        self._recent: dict[Hashable, Any] = {}
+        self._specialized: set[Hashable] = set()
+        self._recent: dict[bool, dict[Hashable, Any]] = {False: {}, True: {}}
         self._captured: dict[Hashable, list[Any]] = {}
         self._stream: torch.cuda.Stream | None = None
         if description is not None:
@@ -64,6 +68,10 @@ class TensorRTProgram(Program):
 
     def serialize(self) -> bytes:
         return self._plan
+
+    @property
+    def compiles_each_shape(self) -> bool:
+        return api.is_rtx()
 
     def device(self) -> torch.device:
         return self._device
@@ -99,31 +107,46 @@ class TensorRTProgram(Program):
             if not context.set_communicator(nccl.communicator(group, self.device()).capsule()):
                 raise api.failure(f"join the ranks {list(group)}")
 
+    def _specializes(self, key: Hashable) -> bool:
+        """Whether these shapes are among the first, which get kernels of their own."""
+        if self.compiles_each_shape and len(self._specialized) < _SPECIALIZED_SHAPES:
+            self._specialized.add(key)
+        elif self._specialized and key not in self._specialized and not self._recent[False]:
+            logger.warning(
+                "TensorRT-RTX has compiled this engine for %d input shapes, and others will run on "
+                "its slower generic kernels; pad the inputs to fewer shapes",
+                len(self._specialized),
+            )
+        return key in self._specialized
+
     def _context_for(self, shapes: Mapping[str, Sequence[int]]) -> Any:
         """A context that is set to these input shapes."""
         key = _key(shapes)
-        context = self._recent.pop(key, None)
+        context = self._recent[key in self._specialized].pop(key, None)
         if context is None:
             profile = choose_profile(self.description.inputs, shapes)
-            if len(self._recent) < _RECENT_SHAPES:
-                context = self._contexts.create()
+            specialized = self._specializes(key)
+            recent = self._recent[specialized]
+            if len(recent) < _RECENT_SHAPES:
+                context = self._contexts.create(specialized)
                 self.join(context)
             else:
-                context = self._recent.pop(next(iter(self._recent)))
+                context = recent.pop(next(iter(recent)))
             if profile != context.active_optimization_profile:
                 stream = torch.cuda.current_stream().cuda_stream
                 context.set_optimization_profile_async(profile, stream)
             for name, shape in shapes.items():
                 if not context.set_input_shape(name, tuple(shape)):
                     raise api.failure(f"take {name} of shape {list(shape)}")
-        self._recent[key] = context
+        self._recent[key in self._specialized][key] = context
         return context
 
     def _context_to_capture(self, shapes: Mapping[str, Sequence[int]]) -> Any:
         """The context that last ran these shapes, which from now on belongs to CUDA graphs."""
         key = _key(shapes)
-        if key in self._recent:
-            self._captured.setdefault(key, []).append(self._recent.pop(key))
+        recent = self._recent[key in self._specialized]
+        if key in recent:
+            self._captured.setdefault(key, []).append(recent.pop(key))
         if key not in self._captured:
             raise EngineError(
                 "call a TensorRT engine once with these shapes just before you capture it"
