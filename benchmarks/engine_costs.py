@@ -36,8 +36,8 @@ def first_calls(case):
     engine = glulam.build(block.layer, backend="triton")
     times = [seconds(lambda n=n: engine(block.x[:n])) for n in (1, 1024)]
     compiled = []
-    triton.knobs.runtime.jit_post_compile_hook = lambda **call: compiled.append(call["repr"])
-    for tokens in (2, 3, 7, 8, 769, 800, 1001):
+    triton.knobs.compilation.listener = lambda **call: compiled.append(call["src"])
+    for tokens in (2, 3, 4, 897, 1000, 1001):
         engine(block.x[:tokens])
     return [*times, len(compiled)]
 

@@ -31,11 +31,14 @@ TABLE = tiles.choose_tile
 def candidates(problem, tokens):
     """The tiles that `choose_tile` ranks, or for few tokens those near its choice."""
     tile = TABLE(problem, tokens, target_of(torch.device("cuda")))
-    if tile.kernel != "streaming" and tokens > 32:
-        return [*tiles._candidates(problem), *[Tile("cublas")] * problem.suits_cublas]
+    if tile.kernel != "streaming" and (tokens > 32 or problem.interleave > 8):
+        others = [Tile("cublas")] * problem.suits_cublas
+        others += [Tile("ungated")] * (problem.interleave > 8)
+        return [*tiles._candidates(problem), *others]
     depths = {tile.depth} if problem.block == 128 else {tile.depth // 2, tile.depth, tile.depth * 2}
     options = itertools.product(depths, {2, 3, 4, tile.stages}, {1, tile.splits, 2 * tile.splits})
-    return [replace(tile, depth=depth, stages=stages, splits=n) for depth, stages, n in options]
+    near = (replace(tile, depth=depth, stages=stages, splits=n) for depth, stages, n in options)
+    return [t for t in near if t.splits == 1 or t.kernel == "streaming"]
 
 
 @functools.lru_cache(maxsize=1)

@@ -13,8 +13,9 @@ from support.sm90 import compile_launches
 import glulam
 from glulam.bench.cases import FLOAT, SUITES, make_block
 from glulam.kernels.matmul import tiles
+from glulam.kernels.matmul.problem import Problem, Tile
 from glulam.kernels.target import HOPPER, Target
-from glulam.layers import MLP, GatedMLP
+from glulam.layers import MLP, ColumnLinear, GatedMLP
 from glulam.quantization import SCHEMES
 
 INSTRUCTIONS = {
@@ -23,7 +24,7 @@ INSTRUCTIONS = {
     "fp8_rowwise": "wgmma.*e4m3",
     "fp8_block": "wgmma.*e4m3",
     "int8": "wgmma.*s8",
-    "mxfp8": "mma.*f16",
+    "mxfp8": "wgmma.*e4m3|mma.*bf16",
     "int8_weight_only": "mma.*bf16",
 }
 
@@ -64,10 +65,12 @@ def test_fc_and_gate_share_one_kernel_with_what_follows(scheme, operations):
     assert all(step.kernel.startswith("Triton") for step in steps)
 
 
-def test_size_classes_are_few_and_hold_their_tokens():
+def test_size_classes_hold_their_tokens_and_share_few_tiles():
     classes = {tokens: tiles.size_class(tokens) for tokens in range(1, 10_000)}
-    assert len(set(classes.values())) < 20
-    assert all(size >= min(tokens, 2048) for tokens, size in classes.items())
+    assert all(size >= min(tokens, 4096) for tokens, size in classes.items())
+    for problem in (Problem(14336, 4096, interleave=8), Problem(4096, 14336)):
+        chosen = {tiles.choose_tile(problem, n, Target(HOPPER, 132)) for n in classes.values()}
+        assert len(chosen) < 20
 
 
 @pytest.mark.gpu
@@ -98,7 +101,7 @@ def test_every_hopper_tile_at_ragged_edges(scheme, activation, monkeypatch):
     for index in (0, 6, 8, 13, 16):
 
         def choose(problem, *_, index=index):
-            options = list(tiles._candidates(problem))
+            options = [*tiles._candidates(problem), *[Tile("ungated")] * (problem.interleave > 8)]
             return options[index % len(options)]
 
         monkeypatch.setattr(tiles, "choose_tile", choose)
@@ -119,7 +122,7 @@ def test_the_general_path_that_other_gpus_take(scheme, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", [None, "fp8", "int8"])
+@pytest.mark.parametrize("scheme", [None, "fp8", "int8", "fp8_block", "mxfp8"])
 def test_token_counts_on_each_side_of_every_size_class(scheme):
     mlp, x = GatedMLP(512, 768, "silu", False, "bfloat16"), torch.randn(777, 512).bfloat16()
     mlp.gate.weight.value = 5 * mlp.gate.weight
@@ -128,3 +131,23 @@ def test_token_counts_on_each_side_of_every_size_class(scheme):
     for tokens in (1, 4, 5, 9, 17, 33, 65, 129, 257, 513, 777):
         error = relative_error(engine._run(x[:tokens].cuda()), expected[:tokens])
         assert error < (0.04 if scheme else 0.01), tokens
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["fp8_block", "mxfp8"])
+@pytest.mark.parametrize("depth", [128, 400, 640, 1280, 8192])
+def test_each_block_of_few_tokens_meets_its_own_scales(scheme, depth):
+    def uneven(rows, block):
+        sizes = 2.0 ** torch.randint(-3, 4, (-(-rows // block[0]), -(-depth // block[1])))
+        sizes = sizes.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+        return (torch.randn(rows, depth) * sizes[:rows, :depth]).half()
+
+    weight_format, layer = SCHEMES[scheme].weight, ColumnLinear(depth, 384, dtype="float16")
+    layer.weight.value = uneven(384, (weight_format.rows, weight_format.columns)) / 64
+    x = uneven(32, (1, weight_format.columns))
+    layer = glulam.quantize_model(layer, scheme)
+    engine = glulam.build(layer, backend="triton")
+    for tokens in (1, 3, 8, 13, 32):
+        assert relative_error(engine._run(x[:tokens].cuda()), layer(x[:tokens])) < 1.5e-3, tokens
+    x[1, -1] = torch.nan
+    assert engine._run(x[:3].cuda()).isnan().sum(1).tolist() == [0, 384, 0]

@@ -14,7 +14,7 @@ _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_globa
 
 
 @gluon.jit
-def _indices(like, AXIS: gl.constexpr):
+def indices(like, AXIS: gl.constexpr):
     return gl.arange(0, like.shape[AXIS], gl.SliceLayout(1 - AXIS, like.type.layout))
 
 
@@ -25,7 +25,7 @@ def unfolded(total, FOLD: gl.constexpr):
     Only a piece of a weight row times the same piece of a token belongs to the sum.
     """
     if FOLD > 1:
-        same = _indices(total, 0)[:, None] % FOLD == _indices(total, 1)[None, :] % FOLD
+        same = indices(total, 0)[:, None] % FOLD == indices(total, 1)[None, :] % FOLD
         pieces = gl.where(same, total, 0).reshape(64 // FOLD, FOLD, total.shape[1] // FOLD, FOLD)
         total = gl.sum(gl.sum(pieces, 3), 1)
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
@@ -34,13 +34,13 @@ def unfolded(total, FOLD: gl.constexpr):
 
 @gluon.jit
 def _real(total, place, channel, PART: gl.constexpr, extras, P: gl.constexpr):
-    token = gl.minimum(place[2] + _indices(total, 0), place[5] - 1)
-    return real_values(total, token, channel + _indices(total, 1), PART, extras, P)
+    token = gl.minimum(place[2] + indices(total, 0), place[5] - 1)
+    return real_values(total, token, channel + indices(total, 1), PART, extras, P)
 
 
 @gluon.jit
 def _store_rows(out, y, place, column, WIDTH: gl.constexpr):
-    token, columns = place[2] + _indices(y, 0), column + _indices(y, 1)
+    token, columns = place[2] + indices(y, 0), column + indices(y, 1)
     inside = (token < place[5])[:, None] & (columns < WIDTH)[None, :]
     gl.store(out + token.to(gl.int64)[:, None] * WIDTH + columns[None, :], y, inside)
 
@@ -68,7 +68,7 @@ def _store(y, place, channel, extras, P: gl.constexpr, T: gl.constexpr):
         _store_rows(out, rounded(y, extras, out.dtype.element_ty), place, channel, P.channels)
     elif P.block and extras.out_scale is not None:
         scale = float_scale(gl.max(magnitude_bits(y), 1), out.dtype)
-        token = place[2] + _indices(y, 0)
+        token = place[2] + indices(y, 0)
         scales = extras.out_scale + token.to(gl.int64) * (P.channels // 128) + channel // 128
         gl.store(scales, scale, (token < place[5]) & (channel < P.channels))
         _store_by_tma(to_codes(y * (1.0 / scale)[:, None], out.dtype), place, channel)

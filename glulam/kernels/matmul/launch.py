@@ -46,30 +46,41 @@ class Matmul:
         x_scale: Tensor | None,
         w_scale: Tensor | None,
         out_scale: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
+    ) -> Any:
         """The result, or its codes; with their scales, too, unless `out_scale` was given."""
         leading, channels = x.shape[:-1], self.problem.channels
         x = x.reshape(-1, x.shape[-1])
         if not x.is_contiguous() or x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
         tile, static = self.tile(max(1, len(x)), x.device), out_scale is not None
+        if tile.kernel == "cublas":
+            y = self._cublas(x, w, bias, x_scale, w_scale).view(*leading, len(w))
+            return self._finished(self.cublas_formula or self.formula, y, out_scale)
+        if tile.kernel == "ungated":
+            y = Matmul(self.problem.ungated, self.dtype)(x, w, bias, x_scale, w_scale)
+            return self._finished(self.formula, y.view(*leading, len(w)), out_scale)
         whole_blocks = self.problem.block and tile.stores_by_tma and tile.columns == 256
         if self.format == FP8_1X128 and whole_blocks:
             out_scale = x.new_empty((*leading, channels // 128), dtype=torch.float32)
-        extras = Extras(bias, x_scale, w_scale, out_scale)
-        if tile.kernel == "cublas":
-            y = self._cublas(x, w, extras)
-        else:
-            y = x.new_empty((len(x), channels), dtype=self.dtype if out_scale is None else FP8)
-            if len(x):
-                self._launch(x, w, y, extras, tile)
+        y = x.new_empty((len(x), channels), dtype=self.dtype if out_scale is None else FP8)
+        if len(x):
+            self._launch(x, w, y, Extras(bias, x_scale, w_scale, out_scale), tile)
         y = y.view(*leading, channels)
-        if self.format is None or static:
-            return y
-        if out_scale is not None:
-            return y, out_scale
-        result = quantize(None, y, format=self.format, dependent=launches_early(y.device))
-        return result.codes, result.scale
+        if out_scale is None:
+            return self._finished(None, y, None)
+        return y if static else (y, out_scale)
+
+    def _finished(self, formula: Formula | None, y: Tensor, out_scale: Tensor | None) -> Any:
+        """Apply what the matmul left undone of the formula and the format, in one kernel."""
+        gated = formula and self.problem.interleave
+        options: dict[str, Any] = {
+            "packing": Packing(True, self.problem.interleave) if gated else None,
+            "dependent": launches_early(y.device),
+        }
+        if self.format is None:
+            return activate(formula, y, **options) if formula else y
+        result = quantize(formula, y, format=self.format, scale=out_scale, **options)
+        return (result.codes, result.scale) if out_scale is None else result.codes
 
     def _launch(self, x: Tensor, w: Tensor, y: Tensor, extras: Extras, tile: Tile) -> None:
         problem, tokens = self.problem, len(x)
@@ -95,15 +106,10 @@ class Matmul:
             grid = cdiv(tokens, small.tokens), cdiv(problem.columns, small.columns)
             run(add_splits[grid], small, out, y)
 
-    def _cublas(self, x: Tensor, w: Tensor, extras: Extras) -> Tensor:
-        if extras.w_scale is None:
-            y = torch.nn.functional.linear(x, w, extras.bias)
-        else:
-            scales = extras.x_scale, extras.w_scale.flatten()[:1]
-            y = torch._scaled_mm(x, w.T, *scales, extras.bias, None, self.dtype, True)
-        packing = Packing(True, self.problem.interleave) if self.problem.interleave else None
-        formula, early = self.cublas_formula or self.formula, launches_early(x.device)
-        if extras.out_scale is not None:
-            options: Any = {"format": self.format, "scale": extras.out_scale, "packing": packing}
-            return quantize(formula, y, dependent=early, **options).codes
-        return activate(formula, y, packing=packing, dependent=early) if formula else y
+    def _cublas(
+        self, x: Tensor, w: Tensor, bias: Tensor | None, x_scale: Any, w_scale: Tensor | None
+    ) -> Tensor:
+        if w_scale is None:
+            return torch.nn.functional.linear(x, w, bias)
+        scales = x_scale, w_scale.flatten()[:1]
+        return torch._scaled_mm(x, w.T, *scales, bias, None, self.dtype, True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from triton import cdiv, knobs
@@ -58,13 +58,18 @@ class Problem:
     def blocks(self) -> int:
         return cdiv(self.depth, self.block)
 
+    @property
+    def ungated(self) -> Problem:
+        """The product alone, with gates and linear parts left as the weight has them."""
+        return replace(self, channels=self.parts * self.channels, interleave=0)
+
 
 @dataclass(frozen=True)
 class Tile:
     """One program's share: `tokens` by `columns` of the product, `depth` of the sum at a step."""
 
     kernel: str
-    """One of "hopper", "streaming" and "cublas"."""
+    """One of "hopper", "streaming", "cublas" and "ungated". The last two apply no formula."""
     tokens: int = 0
     columns: int = 0
     depth: int = 0
@@ -88,8 +93,7 @@ class Tile:
     @property
     def group_registers(self) -> int:
         """The registers of each thread that multiplies."""
-        width = self.tokens * self.fold if self.tokens < 64 else self.columns
-        return 232 if width > 64 else 104
+        return 104 if self.tokens >= 64 and self.columns <= 64 else 232
 
     @property
     def registers(self) -> int:

@@ -1,6 +1,6 @@
 """Which kernel and tile a problem gets. Nothing is tuned at run time.
 
-The gains in the comments are an H100's at H=4096, from benchmarks/tune_tiles.py.
+The gains in the comments are an H100's or H200's at H=4096, from benchmarks/tune_tiles.py.
 """
 
 from __future__ import annotations
@@ -27,33 +27,45 @@ def size_class(tokens: int) -> int:
     """Token counts of one class share their tile, and so their compiled kernels."""
     if tokens <= 64:
         return max(4, 1 << (tokens - 1).bit_length())
-    return 8192 if tokens > 2048 else tokens + -tokens % (64 if tokens <= 512 else 256)
+    return 8192 if tokens > 4096 else tokens + -tokens % (64 if tokens <= 512 else 128)
 
 
 @functools.cache
 def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
     """The tile for a size class of `tokens`."""
-    if not (target.gluon and _suits_hopper(problem)):
+    if not (target.gluon and _suits_hopper(problem, tokens)):
         if tokens > 64 and problem.suits_cublas and problem.w_bytes > 1:
             return Tile("cublas")
         return _streaming(problem, tokens, target)
-    if tokens <= 32 and not problem.block:
+    gates_apart = problem.interleave > 8  # so that only the widest tiles hold both parts
+    if tokens <= 32 and not gates_apart:
         return _few_tokens(problem, tokens, target)
-    best = min(_candidates(problem), key=lambda tile: _cycles(problem, tokens, tile, target))
-    # Where token counts or waves fit our tiles badly, cuBLAS has more shapes to choose from.
-    ideal = _product_cycles(problem, tokens * problem.columns) / target.processors
-    wasteful = 256 < tokens <= 768 and _cycles(problem, tokens, best, target) > 1.5 * ideal
-    return Tile("cublas") if wasteful and problem.suits_cublas else best
+    if tokens <= 16:
+        return Tile("ungated")
+    cycles, best = _fastest(problem, tokens, target)
+    gating = 3000 + 2.5 * tokens * problem.columns / _MEMORY_BYTES if problem.interleave else 0
+    if gates_apart and _fastest(problem.ungated, tokens, target)[0] + gating < cycles:
+        return Tile("ungated")
+    if problem.suits_cublas and tokens > 256:
+        return Tile("cublas") if _cublas_cycles(problem, tokens, target) + gating < cycles else best
+    return best
 
 
-def _suits_hopper(problem: Problem) -> bool:
+def _fastest(problem: Problem, tokens: int, target: Target) -> tuple[float, Tile]:
+    timed = ((_cycles(problem, tokens, tile, target), tile) for tile in _candidates(problem))
+    return min(timed, key=lambda pair: pair[0])
+
+
+def _suits_hopper(problem: Problem, tokens: int) -> bool:
     """Whether rows are aligned as TMA needs, and the operands are fit for the tensor cores."""
-    if problem.widen or problem.x_bytes > 2 or problem.row_bytes % 16 or problem.channels % 16:
+    if problem.x_bytes > 2 or problem.row_bytes % 16 or problem.channels % 16:
         return False
+    if problem.block == 32:  # for more tokens, scaling every block's sums is slower than widening
+        return tokens <= 16 and problem.depth % 128 == 0 and problem.interleave in (0, 8)
     if problem.block:
         whole = problem.scale_rows == 128 and problem.channels % 128 == 0
         return whole and problem.interleave in (0, 128)
-    return problem.interleave in (0, 8)
+    return not problem.widen and problem.interleave in (0, 8)
 
 
 def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
@@ -78,9 +90,14 @@ def _few_tokens(problem: Problem, tokens: int, target: Target) -> Tile:
         count = cdiv(problem.columns * fold, 64)
         return count / (cdiv(count, target.processors) * target.processors)
 
-    folds = [n for n in (1, 2, 4) if tokens * n <= 64 and problem.row_bytes % (16 * n) == 0]
-    # Each fold multiplies every piece by every other, and reads the tokens once more.
-    fold = max(folds, key=lambda n: in_use(n) - 0.005 * n * max(tokens, 16))
+    unit, widest = 128 if problem.block else 16, 32 if problem.block == 32 else 64
+    folds = [
+        1,
+        *(n for n in (2, 4) if tokens * n <= widest and problem.row_bytes % (unit * n) == 0),
+    ]
+    # Each fold multiplies every piece by every other, and reads the tokens and their scales again.
+    cost = 0.005 * max(2 * tokens if problem.block else tokens, 16)
+    fold = max(folds, key=lambda n: in_use(n) - n * cost)
     tokens = max(tokens, 8 // fold)  # no more: TMA is slow to fill missing tokens with zeros
     # Long reads suit the memory: 512 bytes of a row against 128 gave 63 against 67 us in FP8.
     piece = problem.row_bytes // fold
@@ -105,7 +122,8 @@ def _candidates(problem: Problem) -> Iterator[Tile]:
         return
     for tokens, columns in _SHAPES:
         step = 256 if tokens + columns == 128 and not problem.block else 128
-        yield from (_hopper(problem, tokens, columns, step, splits) for splits in (1, 2, 3, 4))
+        most = 1 if problem.block and columns == 256 else 4  # there, splits would spill registers
+        yield from (_hopper(problem, tokens, columns, step, n) for n in range(1, most + 1))
 
 
 def _product_cycles(problem: Problem, results: int) -> float:
@@ -118,12 +136,18 @@ def _cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> float:
     loads = (min(tokens, tile.tokens) + tile.columns) * problem.row_bytes / _L2_BYTES
     products = _product_cycles(problem, tile.tokens * tile.columns)
     if problem.block:  # each block's sum is waited for, and then scaled
-        products += problem.blocks * 250
+        products += problem.blocks * (250 + 2 * tile.columns)
     busy = cdiv(count, target.processors) * _overlapped(loads, products, 0.25) / tile.splits
     streaming = problem.columns * problem.row_bytes / _MEMORY_BYTES
     epilogue = tile.tokens * tile.columns / 8
     second_kernel = 3000 + tokens * problem.columns * tile.splits / 200 if tile.splits > 1 else 0
     return _overlapped(busy, streaming, 0.1) + epilogue + second_kernel
+
+
+def _cublas_cycles(problem: Problem, tokens: int, target: Target) -> float:
+    """A little slower than our best tile, but with shapes enough to keep every SM busy."""
+    busy = 1.25 * _product_cycles(problem, tokens * problem.columns) / target.processors
+    return _overlapped(busy, problem.columns * problem.row_bytes / _MEMORY_BYTES, 0.1) + 4096
 
 
 def _overlapped(a: float, b: float, exposed: float) -> float:
