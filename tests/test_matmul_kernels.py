@@ -41,6 +41,12 @@ def launch_few_and_many_tokens():
             engine(torch.zeros(tokens, 256, dtype=torch.bfloat16))
 
 
+def overwrites_operands_in_flight(ptx):
+    """Whether a loop goes round again while the tensor cores may still read its registers."""
+    tails = re.findall(r"wgmma\.mma_async\S+ \{[^}]*\}, \{(.*?)\bbra\b", ptx, re.DOTALL)
+    return not all(re.search(r"wgmma\.wait_group\S* 0;", tail) for tail in tails)
+
+
 def test_each_scheme_compiles_to_hoppers_matrix_instructions():
     assert set(INSTRUCTIONS) == {None, *SCHEMES}
     kernels = [k for k in compile_launches(launch_few_and_many_tokens) if "matmul" in k["name"]]
@@ -48,6 +54,7 @@ def test_each_scheme_compiles_to_hoppers_matrix_instructions():
     for kernel, pattern in zip(kernels, wanted, strict=True):
         assert re.search(pattern, kernel["ptx"])
         assert kernel["shared"] <= 227 * 1024
+        assert not overwrites_operands_in_flight(kernel["ptx"])
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,7 @@ def test_the_benchmarks_cases_are_right_and_repeatable(case):
             0.01 if case.scheme == FLOAT else 0.03
         )
         assert relative_error(y, block.reference(x)) < (0.01 if case.scheme == FLOAT else 0.08)
-        assert torch.equal(y, engine(x))
+        assert all(torch.equal(y, engine(x)) for _ in range(10))
 
 
 @pytest.mark.gpu

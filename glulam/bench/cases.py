@@ -39,17 +39,21 @@ _COMPARED = (FLOAT, "fp8", "fp8_rowwise", "int8", "fp8_block")
 
 SUITES = {
     "main": (*map(Case, _COMPARED), Case(FLOAT, 1792), Case("fp8", 1792)),
-    "widened": (Case("mxfp8", tokens=(1, 16)), Case("int8_weight_only", tokens=(1, 16))),
+    "widened": (Case("mxfp8"), Case("int8_weight_only")),
     "untuned": tuple(
         case
         for scheme in _COMPARED
         for case in (
             Case(scheme, 18944, 3584, (3, 48, 300, 3000)),
             Case(scheme, 3584, 8192, (3, 48, 300, 3000)),
+            Case(scheme, 13824, 5120, (6, 40, 200, 1500)),
         )
     ),
 }
-"""The tile tables were fitted on "main" and "widened". F=1792 is one rank of eight."""
+"""No shape has tiles of its own, and H=5120 played no part in fitting the rules that choose them.
+
+F=1792 is one rank of eight.
+"""
 
 
 class Block(NamedTuple):

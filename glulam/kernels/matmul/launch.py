@@ -10,7 +10,7 @@ import torch
 from triton import cdiv
 
 from glulam.dtypes import FP8
-from glulam.formula import Formula
+from glulam.formula import Formula, trace
 from glulam.kernels.activation import activate
 from glulam.kernels.codegen import jit_formula
 from glulam.kernels.matmul import tiles
@@ -22,6 +22,8 @@ from glulam.packing import Packing
 from glulam.quantization.formats import FP8_1X128, Format
 
 Tensor = torch.Tensor
+
+_IDENTITY = trace(lambda x: x, arity=1)
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,12 @@ class Matmul:
 
         def run(kernel: Any, tile: Tile, *operands: Tensor) -> None:
             constants = Constants(problem), Constants(tile), formula, early
-            options = {"num_warps": tile.warps, "launch_pdl": early}
-            if problem.block == 32 and tile.tokens == 8:  # so that seven programs fit one SM
-                options["maxnreg"] = 72
-            kernel(*operands, extras, tokens, *constants, **options)
+            kernel(*operands, extras, tokens, *constants, num_warps=tile.warps, launch_pdl=early)
 
         out = y
+        if problem.block == 32 and tile.tokens > 16:  # once, and not for every tile of the weight
+            scales: Any = {"input_scales": [extras.x_scale], "input_block": 32}
+            x = activate(_IDENTITY, x, dtype=torch.bfloat16, dependent=early, **scales)
         if tile.splits > 1:
             out = x.new_empty((tile.splits, tokens, problem.columns), dtype=torch.float32)
         if tile.kernel == "hopper":

@@ -11,6 +11,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from glulam.kernels.matmul.epilogue import column_row, store_partial, store_result, tile_at
 from glulam.kernels.numbers import exponent_value
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def _load(rows, start, present, LENGTH: tl.constexpr, STEP: tl.constexpr, EVEN: tl.constexpr):
@@ -35,6 +37,16 @@ def _widened(codes, scale_bytes):
 
 
 @triton.jit
+def _awaited(total):
+    """`total`, read in a way that Triton cannot remove, so that its product ends in this step.
+
+    Otherwise the next step may overwrite widened weights that the tensor cores have yet to read:
+    https://github.com/triton-lang/triton/issues/9433
+    """
+    return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
+
+
+@triton.jit
 def _sum(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.constexpr):
     """[columns, tokens], over SPAN of the depth from `first` on."""
     even: tl.constexpr = SPAN * T.splits == P.depth
@@ -51,8 +63,9 @@ def _sum(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.co
             if P.block:
                 block = (first + step) // P.block
                 a = _widened(a, _load(scales[0], block, None, P.blocks, T.depth // P.block, even))
-                b = _widened(b, _load(scales[1], block, None, P.blocks, T.depth // P.block, even))
             total = tl.dot(a.to(b.dtype), b.T, total, input_precision="ieee", out_dtype=total.dtype)
+            if P.widen and _COMPILED:
+                total = _awaited(total)
     return total
 
 

@@ -70,17 +70,28 @@ def _suits_hopper(problem: Problem, tokens: int) -> bool:
 
 def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
     """Takes any problem, within the 99 kB of shared memory that every GPU since Ampere has."""
+    tile = _widening(problem, tokens) if problem.widen else _multiplying(problem, tokens)
+    programs = 4 if problem.widen and tokens <= 32 else 2  # for each SM
+    splits = programs * target.processors // tile.count(problem, tokens)
+    return replace(tile, splits=max(1, min(splits, problem.depth // (4 * tile.depth), 8)))
+
+
+def _multiplying(problem: Problem, tokens: int) -> Tile:
     if tokens > 64:
-        depth = problem.block if problem.block == 128 else 64 // problem.x_bytes
-        return Tile("streaming", 128, 128, max(depth, 32), stages=2 if depth > 64 else 3, warps=8)
-    tokens = max(tokens, 8 if problem.widen else 16)
+        depth = problem.block or max(64 // problem.x_bytes, 32)
+        return Tile("streaming", 128, 128, depth, stages=2 if problem.block else 3, warps=8)
     depth = 256 // problem.w_bytes if tokens <= 16 else 128 // problem.x_bytes
-    depth = 128 if problem.block == 128 else depth
-    tile, programs = Tile("streaming", tokens, 64, depth), 2
-    if problem.widen and tokens <= 16:  # many small programs: 92 -> 70 us for INT8 weights
-        tile, programs = replace(tile, columns=32, warps=4 if problem.block else 2), 7
-    splits = programs * target.processors // cdiv(problem.columns, tile.columns)
-    return replace(tile, splits=max(1, min(splits, problem.depth // (4 * depth), 8)))
+    return Tile("streaming", max(tokens, 16), 64, problem.block or depth)
+
+
+def _widening(problem: Problem, tokens: int) -> Tile:
+    if tokens <= 16:  # many small programs: 92 -> 70 us for INT8 weights
+        stages, warps = 4 if tokens == 16 else 3, 4 if problem.block else 2
+        return Tile("streaming", max(tokens, 8), 32, 256, stages, warps)
+    depth = (256 if tokens <= 64 else 128) // max(problem.x_bytes, 2)
+    if tokens == 32:
+        return Tile("streaming", 32, 64, depth)
+    return Tile("streaming", min(tokens, 128), 128, depth, warps=8)
 
 
 def _few_tokens(problem: Problem, tokens: int, target: Target) -> Tile:
