@@ -34,8 +34,8 @@ def build(
     other than an MLP or a linear needs an `example` input. If it treats each token alone, the
     engine takes any leading shape; if not, the example's shape with any first axis that fits.
     """
-    if not isinstance(max_tokens, int):
-        raise ArgumentError(f"max_tokens must be an integer, not {max_tokens!r}")
+    if not isinstance(max_tokens, int) or max_tokens < 1:
+        raise ArgumentError(f"max_tokens must be an integer of at least 1, not {max_tokens!r}")
     opt_tokens = min(max_tokens, 128) if opt_tokens is None else opt_tokens
     if not isinstance(opt_tokens, int) or not 1 <= opt_tokens <= max_tokens:
         raise ArgumentError(

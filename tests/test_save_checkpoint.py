@@ -1,6 +1,7 @@
 """TensorRT-LLM checkpoints: written, read, and re-sharded."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from support.models import assert_same_layer, edit_config, edit_tensors, write_l
 import glulam
 from glulam.checkpoint import load_mlp, save_checkpoint
 from glulam.dtypes import FP8
-from glulam.errors import ArgumentError, CheckpointError
+from glulam.errors import ArgumentError, CheckpointError, ParallelError
 from glulam.layers import MLP, GatedMLP
 from glulam.quantization import SCHEMES
+from glulam.testing import run_on_ranks
 
 BLOCK = "transformer.layers.0.mlp"
 LAYERS = {
@@ -71,6 +73,40 @@ def test_each_rank_writes_and_reads_only_its_own_file(tmp_path):
         load_mlp(tmp_path)
     save_checkpoint([glulam.shard(mlp, rank_of(2, 0))], tmp_path)
     assert_same_layer(load_mlp(tmp_path), mlp)
+
+
+def test_one_rank_is_never_mixed_into_an_older_checkpoint(tmp_path):
+    old, new = GatedMLP(8, 10, "silu"), GatedMLP(8, 10, "silu")
+    save_checkpoint([old], tmp_path, tp_size=2)
+    for mapping in (rank_of(2, 0), rank_of(4, 3)):
+        with pytest.raises(ArgumentError, match="would be mixed"):
+            save_checkpoint([glulam.shard(new, mapping)], tmp_path)
+    assert_same_layer(load_mlp(tmp_path), old)
+
+
+def save_on_each_rank(mlp, folder):
+    """Replace the checkpoint, and then try again with one rank that cannot write."""
+    mine = glulam.shard(mlp, rank_of(2, glulam.mpi_rank()))
+    save_checkpoint([mine], folder)
+    mine.proj.weight.value = 2 * mine.proj.weight
+    if glulam.mpi_rank() == 1:
+        time.sleep(1)
+        raise OSError("the disk is full")
+    save_checkpoint([mine], folder)
+
+
+def test_the_ranks_of_a_job_replace_a_checkpoint_together_or_not_at_all(tmp_path):
+    save_checkpoint([GatedMLP(8, 10, "silu")], tmp_path, tp_size=2)
+    new = GatedMLP(8, 10, "silu")
+    with pytest.raises(ParallelError, match="the disk is full"):
+        run_on_ranks(save_on_each_rank, 2, new, tmp_path)
+    assert_same_layer(load_mlp(tmp_path), new)
+
+
+def test_an_engine_folder_is_told_from_a_checkpoint(tmp_path):
+    glulam.build(GatedMLP(8, 10, "silu"), backend="torch").save(tmp_path)
+    with pytest.raises(CheckpointError, match="open it with load_engine"):
+        load_mlp(tmp_path)
 
 
 def write_as_upstream(folder, ranks, algo=None, **settings):

@@ -9,6 +9,7 @@ from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
+from glulam.runtime.config import FORMAT as ENGINE_FORMAT
 
 
 def load_mlp(
@@ -31,6 +32,8 @@ def load_mlp(
 def open_checkpoint(location: Location) -> HuggingFaceCheckpoint | TensorRTLLMCheckpoint:
     files = Files(location)
     config = files.config()
+    if config.get("format") == ENGINE_FORMAT:
+        raise CheckpointError("this is a built engine, not a checkpoint; open it with load_engine")
     sharded = "mapping" in config or ("architecture" in config and "model_type" not in config)
     return (TensorRTLLMCheckpoint if sharded else HuggingFaceCheckpoint)(files, config)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -102,13 +104,33 @@ def _write_own_part(target: Path, mlps: list[MLP]) -> None:
     live = mpi.mpi_rank() in group and max(group) < mpi.mpi_world_size()
     if mapping is None and not live:
         raise ArgumentError("cannot tell which rank these shards are for; make them with shard()")
-    _write(target, mapping.tp_rank if mapping else group.index(mpi.mpi_rank()), mlps, last=True)
+    rank = mapping.tp_rank if mapping else group.index(mpi.mpi_rank())
     if live:
-        mpi.exchange(group, "save_checkpoint", None)  # so that any rank may read any file
+        meet = partial(mpi.exchange, group, "save_checkpoint", None)
+        _write(target, rank, mlps, last=True, written=meet)
+        meet()  # so that any rank may read any file
+        return
+    config = json.loads(json.dumps(_config(mlps)))
+    another = (target / CONFIG).exists() and json.loads((target / CONFIG).read_bytes()) != config
+    if another or (target / rank_file(rank)).exists():
+        raise ArgumentError(
+            f"{target} holds a checkpoint, whose other ranks would be mixed with this one; "
+            "choose an empty folder, or save the whole MLPs with tp_size"
+        )
+    _write(target, rank, mlps, last=True)
 
 
-def _write(target: Path, rank: int, mlps: list[MLP], last: bool) -> None:
-    """Only the `last` file brings the config, so that a save that broke off cannot be loaded."""
+def _write(
+    target: Path,
+    rank: int,
+    mlps: list[MLP],
+    last: bool,
+    written: Callable[[], object] = lambda: None,
+) -> None:
+    """Only the `last` file brings the config, so that a save that broke off cannot be loaded.
+
+    `written` is called before the rank's file replaces an older one.
+    """
     config, tensors = _config(mlps), {}
     for layer, mlp in enumerate(mlps):
         for name, linear in mlp._linears().items():
@@ -122,16 +144,19 @@ def _write(target: Path, rank: int, mlps: list[MLP], last: bool) -> None:
     target.mkdir(parents=True, exist_ok=True)
     if not last:
         (target / CONFIG).unlink(missing_ok=True)
-    _replace(target / rank_file(rank), lambda path: safetensors.save_file(tensors, path))
+    with _replacing(target / rank_file(rank)) as path:
+        safetensors.save_file(tensors, path)
+        written()
     if last:
-        text = json.dumps(config, indent=2) + "\n"
-        _replace(target / CONFIG, lambda path: path.write_text(text))
+        with _replacing(target / CONFIG) as path:
+            path.write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
-    """Write a file so that no reader, and no other rank, sees half of it."""
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Where to write a file, so that no reader, and no other rank, sees half of it."""
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        write(Path(scratch, path.name))
+        yield Path(scratch, path.name)
         Path(scratch, path.name).replace(path)
 
 

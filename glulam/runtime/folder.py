@@ -97,6 +97,8 @@ def write_file(path: Path, data: bytes) -> None:
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """A new folder to write into, which is removed at the end unless it was published."""
+    if folder.is_file():
+        raise EngineError(f"cannot save the engine in {folder}, which is a file; name a folder")
     stage = folder / f"{_SAVING}{uuid.uuid4().hex}"
     with ExitStack() as stack:
         with explained("save", folder):
