@@ -53,8 +53,22 @@ def test_each_scheme_compiles_to_hoppers_matrix_instructions():
     wanted = [pattern for pattern in INSTRUCTIONS.values() for _ in range(4)]
     for kernel, pattern in zip(kernels, wanted, strict=True):
         assert re.search(pattern, kernel["ptx"])
-        assert kernel["shared"] <= 227 * 1024
+        assert kernel["shared"] <= (227 if "hopper" in kernel["name"] else 99) * 1024
         assert not overwrites_operands_in_flight(kernel["ptx"])
+
+
+def launch_widened_weights_on_three_axes():
+    for scheme in ("mxfp8", "int8_weight_only"):
+        layer = glulam.quantize_model(ColumnLinear(1024, 64), scheme)
+        engine = glulam.build(layer, backend="triton", example=torch.zeros(2, 8, 1024))
+        for sequences in (2, 8):
+            engine(torch.zeros(sequences, 8, 1024))
+
+
+def test_widening_takes_any_rank_and_fits_every_gpu_in_float32():
+    kernels = compile_launches(launch_widened_weights_on_three_axes)
+    sizes = [kernel["shared"] for kernel in kernels if "streaming" in kernel["name"]]
+    assert len(sizes) == 3 and max(sizes) <= 99 * 1024
 
 
 @pytest.mark.parametrize(
@@ -156,5 +170,7 @@ def test_each_block_of_few_tokens_meets_its_own_scales(scheme, depth):
     engine = glulam.build(layer, backend="triton")
     for tokens in (1, 3, 8, 13, 32):
         assert relative_error(engine._run(x[:tokens].cuda()), layer(x[:tokens])) < 1.5e-3, tokens
+    batched = glulam.build(layer, backend="triton", example=x.view(4, 8, depth))
+    assert torch.equal(batched(x.view(4, 8, depth).cuda()).flatten(0, 1), engine(x.cuda()))
     x[1, -1] = torch.nan
     assert engine._run(x[:3].cuda()).isnan().sum(1).tolist() == [0, 384, 0]

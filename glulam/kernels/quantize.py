@@ -33,7 +33,7 @@ from glulam.kernels.target import target_of
 from glulam.packing import Packing
 from glulam.quantization.formats import Format, Quantized
 
-_IDENTITY = Formula(1, (), (0,))
+IDENTITY = Formula(1, (), (0,))
 _APPROXIMATED = {"erf", "exp", "log", "log1p", "sigmoid", "tanh"}
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with this has a whole number in its low byte
 _INFINITY_BITS = tl.constexpr(0x7F800000)
@@ -281,7 +281,7 @@ def quantize(
         return Quantized(codes, scale, format)
     if scale is None:
         scale = x.new_empty(format.scale_shape(source.shape), dtype=format.scale_dtype)
-    formula = formula or _IDENTITY
+    formula = formula or IDENTITY
     exact = _APPROXIMATED.isdisjoint(op for op, _ in formula.steps)
     ragged = width % (format.columns or 1) != 0
     job = _Job(codes, scale, source.matrices, width, tl.constexpr(exact), tl.constexpr(ragged))

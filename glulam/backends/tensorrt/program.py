@@ -41,6 +41,7 @@ class TensorRTProgram(Program):
         self._plan = plan
         self._lock = threading.RLock()
         self._specialized: set[Hashable] = set()
+        self._warned = False
         self._recent: dict[bool, dict[Hashable, Any]] = {False: {}, True: {}}
         self._captured: dict[Hashable, list[Any]] = {}
         self._stream: torch.cuda.Stream | None = None
@@ -111,7 +112,8 @@ class TensorRTProgram(Program):
         """Whether these shapes are among the first, which get kernels of their own."""
         if self.compiles_each_shape and len(self._specialized) < _SPECIALIZED_SHAPES:
             self._specialized.add(key)
-        elif self._specialized and key not in self._specialized and not self._recent[False]:
+        elif self._specialized and key not in self._specialized and not self._warned:
+            self._warned = True
             logger.warning(
                 "TensorRT-RTX has compiled this engine for %d input shapes, and others will run on "
                 "its slower generic kernels; pad the inputs to fewer shapes",

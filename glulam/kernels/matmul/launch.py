@@ -10,20 +10,18 @@ import torch
 from triton import cdiv
 
 from glulam.dtypes import FP8
-from glulam.formula import Formula, trace
+from glulam.formula import Formula
 from glulam.kernels.activation import activate
 from glulam.kernels.codegen import jit_formula
 from glulam.kernels.matmul import tiles
 from glulam.kernels.matmul.problem import Constants, Extras, Problem, Tile
 from glulam.kernels.matmul.streaming import add_splits, streaming_matmul
-from glulam.kernels.quantize import quantize
+from glulam.kernels.quantize import IDENTITY, quantize
 from glulam.kernels.target import launches_early, target_of
 from glulam.packing import Packing
 from glulam.quantization.formats import FP8_1X128, Format
 
 Tensor = torch.Tensor
-
-_IDENTITY = trace(lambda x: x, arity=1)
 
 
 @dataclass(frozen=True)
@@ -93,9 +91,9 @@ class Matmul:
             kernel(*operands, extras, tokens, *constants, num_warps=tile.warps, launch_pdl=early)
 
         out = y
-        if problem.block == 32 and tile.tokens > 16:  # once, and not for every tile of the weight
-            scales: Any = {"input_scales": [extras.x_scale], "input_block": 32}
-            x = activate(_IDENTITY, x, dtype=torch.bfloat16, dependent=early, **scales)
+        if problem.block == 32 and not tile.scales_mxfp8_sums:  # once, not for each weight tile
+            scales: Any = {"input_scales": [extras.x_scale.view(tokens, -1)], "input_block": 32}
+            x = activate(IDENTITY, x, dtype=torch.bfloat16, dependent=early, **scales)
         if tile.splits > 1:
             out = x.new_empty((tile.splits, tokens, problem.columns), dtype=torch.float32)
         if tile.kernel == "hopper":

@@ -101,6 +101,11 @@ class Tile:
         return max(80, 8 * cdiv(self.groups * self.group_registers + 40, 8 * (self.groups + 1)))
 
     @property
+    def scales_mxfp8_sums(self) -> bool:
+        """Whether each block's sums are scaled. If not, the kernel takes the input in bfloat16."""
+        return self.tokens <= 16
+
+    @property
     def stores_by_tma(self) -> bool:
         return self.kernel == "hopper" and self.tokens >= 64 and self.splits == 1
 

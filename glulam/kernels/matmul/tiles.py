@@ -85,9 +85,9 @@ def _multiplying(problem: Problem, tokens: int) -> Tile:
 
 
 def _widening(problem: Problem, tokens: int) -> Tile:
-    if tokens <= 16:  # many small programs: 92 -> 70 us for INT8 weights
-        stages, warps = 4 if tokens == 16 else 3, 4 if problem.block else 2
-        return Tile("streaming", max(tokens, 8), 32, 256, stages, warps)
+    if tokens <= 16:  # many small programs hide the widening
+        stages = 4 if tokens == 16 and problem.x_bytes < 4 else 3
+        return Tile("streaming", max(tokens, 8), 32, 256, stages, warps=4 if problem.block else 2)
     depth = (256 if tokens <= 64 else 128) // max(problem.x_bytes, 2)
     if tokens == 32:
         return Tile("streaming", 32, 64, depth)
