@@ -6,6 +6,7 @@ python benchmarks/engine_costs.py
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -50,11 +51,13 @@ def cold_and_warm(index):
 
 
 def python_overhead(engine, x):
-    """Microseconds of `engine(x)` in a loop, and of its graph's replay alone."""
+    """Microseconds of `engine(x)` in a loop, and of replaying its kernels with no copies."""
     engine(x)
-    (captured,) = engine._replays._graphs.values()
-    calls = (lambda: engine(x), captured.graph.replay)
-    return [1e6 * min(seconds(call, 1000) for _ in range(3)) for call in calls]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        engine(x)
+    calls = (lambda: engine(x), graph.replay)
+    return [1e6 * statistics.median(seconds(call, 1000) for _ in range(9)) for call in calls]
 
 
 def held():
@@ -82,7 +85,7 @@ def main():
             f"{case}\n"
             f"  first call at 1 and 1024 tokens: {cold[0]:.1f} and {cold[1]:.1f} s cold, "
             f"{warm[0]:.2f} and {warm[1]:.2f} s warm; {cold[2]} compilations for other counts\n"
-            f"  engine(x) {looped:.1f} us, its graph alone {replayed:.1f} us\n"
+            f"  engine(x) {looped:.1f} us, its kernels alone {replayed:.1f} us\n"
             f"  holds {share:.3f} times its weights; a second engine's graph reserves "
             f"{(torch.cuda.memory_reserved() - reserved) / 2**20:.0f} MiB more",
             flush=True,

@@ -11,6 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from glulam.runtime.graph_copy import GraphCopy
+
 Function = Callable[[torch.Tensor], torch.Tensor]
 
 MOST_TOKENS = 512
@@ -65,6 +67,8 @@ class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     x: torch.Tensor
     y: torch.Tensor
+    copy_in: GraphCopy
+    copy_out: GraphCopy
     scratch: _Scratch
 
 
@@ -83,11 +87,16 @@ class Replays:
     def run(self, function: Function, x: torch.Tensor) -> torch.Tensor:
         stream, tokens = torch._C._cuda_getCurrentRawStream(x.get_device()), x.shape[0]
         view = self._views.get((stream, tokens)) or self._view(function, x, stream)
-        graph, static_x, static_y, scratch = view
+        graph, static_x, static_y, copy_in, copy_out, scratch = view
+        if type(x) is not torch.Tensor or not x.is_contiguous():  # its memory may not be its values
+            x = torch.empty_like(static_x).copy_(x)
+        y = torch.empty_like(static_y)
         with scratch.lock:
-            static_x.copy_(x)
+            if not copy_in.aim(static_x, x):
+                static_x.copy_(x)
+            copied = copy_out.aim(y, static_y)
             graph.replay()
-            return static_y.clone()
+            return y if copied else y.copy_(static_y)
 
     def _view(self, function: Function, x: torch.Tensor, stream: int) -> _Graph:
         """The bucket's graph on its first rows. The rest hold earlier tokens, to no effect."""
@@ -106,14 +115,18 @@ def _capture(function: Function, x: torch.Tensor, stream: int, tokens: int) -> _
         scratch = _Scratch.of(x.device, stream)
         with scratch.lock:
             static_x = scratch.input_like(x, tokens)
-            function(static_x)  # compiles kernels and starts NCCL, neither of which can be captured
-            graph = torch.cuda.CUDAGraph()
+            y = function(static_x)  # compiles kernels and starts NCCL, which cannot be captured
+            x, y = torch.empty_like(static_x), y.new_empty(y.shape)
+            graph = torch.cuda.CUDAGraph(keep_graph=True)
             torch.cuda.current_stream().synchronize()
             with torch.cuda.stream(scratch.side_stream), without_collection():
                 graph.capture_begin(scratch.pool, capture_error_mode="thread_local")
                 try:
-                    static_y = function(static_x)
+                    copy_in = GraphCopy(graph, static_x, x)
+                    static_y = function(static_x).contiguous()
+                    copy_out = GraphCopy(graph, y, static_y)
                 finally:
                     graph.capture_end()
+            graph.instantiate()
             scratch.graph = scratch.graph or graph
-        return _Graph(graph, static_x, static_y, scratch)
+        return _Graph(graph, static_x, static_y, copy_in, copy_out, scratch)
