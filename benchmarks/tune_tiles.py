@@ -1,4 +1,4 @@
-"""Times candidate tiles for each matmul of an MLP, to fit `glulam/kernels/matmul/tiles.py`.
+"""Times candidate tiles for each matmul of an MLP, to fit `glulam/kernels/matmul/costs.py`.
 
     python benchmarks/tune_tiles.py fp8:14336:16 bfloat16:1792:128
 

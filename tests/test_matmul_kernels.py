@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ INSTRUCTIONS = {
     "mxfp8": "wgmma.*e4m3|mma.*bf16",
     "int8_weight_only": "mma.*bf16",
 }
+WIDENED = ("mxfp8", "int8_weight_only")
 
 
 def engine_of(scheme):
@@ -43,7 +45,8 @@ def launch_few_and_many_tokens():
 
 def overwrites_operands_in_flight(ptx):
     """Whether a loop goes round again while the tensor cores may still read its registers."""
-    tails = re.findall(r"wgmma\.mma_async\S+ \{[^}]*\}, \{(.*?)\bbra\b", ptx, re.DOTALL)
+    from_registers = r"wgmma\.mma_async\S+ \{[^}]*\}, \{"
+    tails = re.findall(from_registers + r"(.*?)\bbra\S*\s+\$L", ptx, re.DOTALL)
     return not all(re.search(r"wgmma\.wait_group\S* 0;", tail) for tail in tails)
 
 
@@ -57,18 +60,24 @@ def test_each_scheme_compiles_to_hoppers_matrix_instructions():
         assert not overwrites_operands_in_flight(kernel["ptx"])
 
 
+def other_gpus_tile(problem, tokens, _, choose=tiles.choose_tile):
+    return choose(problem, tokens, Target((HOPPER[0] + 3, 0), 48))
+
+
 def launch_widened_weights_on_three_axes():
-    for scheme in ("mxfp8", "int8_weight_only"):
-        layer = glulam.quantize_model(ColumnLinear(1024, 64), scheme)
-        engine = glulam.build(layer, backend="triton", example=torch.zeros(2, 8, 1024))
-        for sequences in (2, 8):
-            engine(torch.zeros(sequences, 8, 1024))
+    for choose in (tiles.choose_tile, other_gpus_tile):
+        tiles.choose_tile = choose
+        for scheme in WIDENED:
+            layer = glulam.quantize_model(ColumnLinear(1024, 64), scheme)
+            engine = glulam.build(layer, backend="triton", example=torch.zeros(2, 8, 1024))
+            for sequences in (2, 8):
+                engine(torch.zeros(sequences, 8, 1024))
 
 
 def test_widening_takes_any_rank_and_fits_every_gpu_in_float32():
     kernels = compile_launches(launch_widened_weights_on_three_axes)
     sizes = [kernel["shared"] for kernel in kernels if "streaming" in kernel["name"]]
-    assert len(sizes) == 3 and max(sizes) <= 99 * 1024
+    assert len(sizes) == 6 and max(sizes) <= 99 * 1024
 
 
 @pytest.mark.parametrize(
@@ -94,6 +103,20 @@ def test_size_classes_hold_their_tokens_and_share_few_tiles():
         assert len(chosen) < 20
 
 
+def test_every_size_class_gets_a_tile_that_triton_can_compile():
+    eight_bits = Problem(1024, 4096, x_bytes=1, w_bytes=1)
+    problems = (
+        Problem(1024, 4096),
+        replace(eight_bits, block=128, scale_rows=128),
+        replace(eight_bits, block=32, scale_rows=1, widen=True),
+        replace(eight_bits, x_bytes=2, scale_rows=1, widen=True),
+    )
+    sizes = set(map(tiles.size_class, range(1, 1000)))
+    for problem, size, choose in product(problems, sizes, (tiles.choose_tile, other_gpus_tile)):
+        tile = choose(problem, size, Target(HOPPER, 132))
+        assert all(n.bit_count() == 1 for n in (tile.tokens, tile.columns, tile.depth)), tile
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "case", [case for suite in SUITES.values() for case in suite], ids=lambda case: str(case)
@@ -112,14 +135,14 @@ def test_the_benchmarks_cases_are_right_and_repeatable(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", [None, "fp8", "int8", "fp8_block"])
+@pytest.mark.parametrize("scheme", [None, "fp8", "int8", "fp8_block", *WIDENED])
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 def test_every_hopper_tile_at_ragged_edges(scheme, activation, monkeypatch):
     hidden, ffn = (384, 640) if scheme == "fp8_block" else (400, 656)
     mlp, x = MLP(hidden, ffn, activation, dtype="float16"), torch.randn(333, hidden).half()
     layer = quantized(mlp, scheme, x)
     engine, expected = glulam.build(layer, backend="triton"), oracle.mlp(mlp, x, layer)
-    for index in (0, 6, 8, 13, 16):
+    for index in (0, 6, 8, 13, 12 if scheme in WIDENED else 16):
 
         def choose(problem, *_, index=index):
             options = [*tiles._candidates(problem), *[Tile("ungated")] * (problem.interleave > 8)]
@@ -132,8 +155,7 @@ def test_every_hopper_tile_at_ragged_edges(scheme, activation, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [None, *SCHEMES])
 def test_the_general_path_that_other_gpus_take(scheme, monkeypatch):
-    other, choose = Target((HOPPER[0] + 3, 0), 48), tiles.choose_tile
-    monkeypatch.setattr(tiles, "choose_tile", lambda problem, size, _: choose(problem, size, other))
+    monkeypatch.setattr(tiles, "choose_tile", other_gpus_tile)
     mlp, x = GatedMLP(1024, 1280, "silu", dtype="float16"), torch.randn(200, 1024).half()
     layer = quantized(mlp, scheme, x)
     engine, expected = glulam.build(layer, backend="triton"), oracle.mlp(mlp, x, layer)
@@ -143,7 +165,7 @@ def test_the_general_path_that_other_gpus_take(scheme, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", [None, "fp8", "int8", "fp8_block", "mxfp8"])
+@pytest.mark.parametrize("scheme", [None, "fp8", "int8", "fp8_block", *WIDENED])
 def test_token_counts_on_each_side_of_every_size_class(scheme):
     mlp, x = GatedMLP(512, 768, "silu", False, "bfloat16"), torch.randn(777, 512).bfloat16()
     mlp.gate.weight.value = 5 * mlp.gate.weight
@@ -157,7 +179,7 @@ def test_token_counts_on_each_side_of_every_size_class(scheme):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ["fp8_block", "mxfp8"])
 @pytest.mark.parametrize("depth", [128, 400, 640, 1280, 8192])
-def test_each_block_of_few_tokens_meets_its_own_scales(scheme, depth):
+def test_each_block_meets_its_own_scales(scheme, depth):
     def uneven(rows, block):
         sizes = 2.0 ** torch.randint(-3, 4, (-(-rows // block[0]), -(-depth // block[1])))
         sizes = sizes.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
@@ -165,12 +187,14 @@ def test_each_block_of_few_tokens_meets_its_own_scales(scheme, depth):
 
     weight_format, layer = SCHEMES[scheme].weight, ColumnLinear(depth, 384, dtype="float16")
     layer.weight.value = uneven(384, (weight_format.rows, weight_format.columns)) / 64
-    x = uneven(32, (1, weight_format.columns))
+    x = uneven(600, (1, weight_format.columns))
     layer = glulam.quantize_model(layer, scheme)
     engine = glulam.build(layer, backend="triton")
-    for tokens in (1, 3, 8, 13, 32):
+    for tokens in (1, 3, 8, 13, 32, 600):
         assert relative_error(engine._run(x[:tokens].cuda()), layer(x[:tokens])) < 1.5e-3, tokens
+    x = x[:32]
     batched = glulam.build(layer, backend="triton", example=x.view(4, 8, depth))
     assert torch.equal(batched(x.view(4, 8, depth).cuda()).flatten(0, 1), engine(x.cuda()))
     x[1, -1] = torch.nan
-    assert engine._run(x[:3].cuda()).isnan().sum(1).tolist() == [0, 384, 0]
+    for tokens in (3, 32):
+        assert engine._run(x[:tokens].cuda()).isnan().sum(1).tolist()[:3] == [0, 384, 0]

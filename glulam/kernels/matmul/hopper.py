@@ -12,6 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from glulam.kernels.matmul.epilogue import tile_at
 from glulam.kernels.matmul.hopper_epilogue import finish, finish_blocks
 from glulam.kernels.matmul.hopper_sums import step_count, sum_blocks, sum_blocks_of_few, sum_plain
+from glulam.kernels.matmul.hopper_widening import sum_widened
 
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # before 3.9
 
@@ -74,14 +75,20 @@ def _feed(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
 
 @gluon.jit
 def _multiply(ring, out, staging, extras, tokens, GROUP, P, T, FORMULA):
-    """Warp group number GROUP takes 64 of each tile's tokens."""
+    """Warp group number GROUP takes 64 of each tile's tokens, or of the columns that it widens."""
     gdc_wait()
     count = 0
     for index in range(gl.program_id(0), _tile_count(tokens, P, T), gl.num_programs(0)):
         token, column, split = _tile_at(index, tokens, P, T)
-        token += 64 * GROUP
+        if T.widens:
+            column += 64 * GROUP
+        else:
+            token += 64 * GROUP
         place = (out, staging.index(GROUP), token, column, split, tokens)
-        if P.block and T.tokens < 64:
+        if T.widens:
+            total, count = sum_widened(ring, count, column, split, extras, GROUP, P, T)
+            finish(total, place, extras, P, T, FORMULA)
+        elif P.block and T.tokens < 64:
             total, count = sum_blocks_of_few(ring, count, column, extras, tokens, P, T)
             finish(total, place, extras, P, T, FORMULA)
         elif P.block:

@@ -21,7 +21,7 @@ def step_count(depth, step, ways):
 
 
 @gluon.jit
-def _zeros(COLUMNS: gl.constexpr, OPERAND: gl.constexpr):
+def zero_sums(COLUMNS: gl.constexpr, OPERAND: gl.constexpr):
     """A warp group's sums: 64 rows of the product."""
     widest: gl.constexpr = 128 if OPERAND == gl.int8 else 256  # of one instruction
     shape: gl.constexpr = [16, min(COLUMNS, widest), 256 // OPERAND.primitive_bitwidth]
@@ -34,7 +34,7 @@ def sum_plain(ring, count, GROUP: gl.constexpr, P: gl.constexpr, T: gl.constexpr
     """One tile's sums, as [tokens, columns]. A buffer is freed once the next step has begun."""
     xs, ws, full, empty = ring
     few: gl.constexpr = T.tokens < 64
-    total = _zeros(T.tokens * T.fold if few else T.columns, xs.dtype)
+    total = zero_sums(T.tokens * T.fold if few else T.columns, xs.dtype)
     for step in range(step_count(P.depth, T.depth, T.splits * T.fold)):
         slot = count % T.stages
         mbarrier.wait(full.index(slot), count // T.stages & 1)
@@ -54,35 +54,61 @@ def sum_plain(ring, count, GROUP: gl.constexpr, P: gl.constexpr, T: gl.constexpr
 
 
 @gluon.jit
+def _start_block(a, b, FIRST: gl.constexpr, product):
+    """Start a product in the registers of the one before."""
+    b = b.slice(FIRST, product.shape[1]).permute((1, 0))
+    return warpgroup_mma(a, b, product, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _add_block(total, running, scale):
+    """The empty instruction keeps the sum here. Put off, it would need two products' registers."""
+    product = warpgroup_mma_wait(0, (running,))
+    total += product * scale[:, None]
+    return gl.inline_asm_elementwise("", "=f,0", [total], gl.float32, False, 1), product
+
+
+@gluon.jit
+def _block_scales(rows, block, P: gl.constexpr):
+    block = gl.minimum(block, P.blocks - 1)
+    return gl.load(rows[0] + block), gl.load(rows[1] + block), gl.load(rows[2] + block)
+
+
+@gluon.jit
 def sum_blocks(ring, count, token, column, split, extras, tokens, GROUP, P, T):
-    """The same with scales for each 128 of the depth, in halves if the tile is two blocks wide."""
+    """The same with scales for each 128 of the depth, in halves if the tile is two blocks wide.
+
+    Loads and barriers come while a product runs, so that only its scaling delays the next.
+    """
     xs, ws, full, empty = ring
-    width: gl.constexpr = min(T.columns, 128)
     steps: gl.constexpr = step_count(P.depth, 128, T.splits)
-    left, right, product = _zeros(width, xs.dtype), _zeros(width, xs.dtype), _zeros(width, xs.dtype)
+    product = zero_sums(min(T.columns, 128), xs.dtype)
+    left, right = product, product
     rows = token + gl.arange(0, 64, gl.SliceLayout(1, left.type.layout))
-    x_scales = extras.x_scale + gl.minimum(rows, tokens - 1).to(gl.int64) * P.blocks
-    left_scales = extras.w_scale + column // 128 * P.blocks
-    right_scales = extras.w_scale + gl.minimum(column + 128, P.columns - 1) // 128 * P.blocks
-    block = gl.minimum(split * steps, P.blocks - 1)
-    ahead = gl.load(x_scales + block), gl.load(left_scales + block), gl.load(right_scales + block)
-    for _ in range(steps):
-        slot, block = count % T.stages, gl.minimum(block + 1, P.blocks - 1)
-        x_scale, left_scale, right_scale = ahead
-        ahead = (
-            gl.load(x_scales + block),
-            gl.load(left_scales + block),
-            gl.load(right_scales + block),
-        )
-        mbarrier.wait(full.index(slot), count // T.stages & 1)
+    scales = (
+        extras.x_scale + gl.minimum(rows, tokens - 1).to(gl.int64) * P.blocks,
+        extras.w_scale + column // 128 * P.blocks,
+        extras.w_scale + gl.minimum(column + 128, P.columns - 1) // 128 * P.blocks,
+    )
+    ahead = _block_scales(scales, split * steps, P)
+    mbarrier.wait(full.index(count % T.stages), count // T.stages & 1)
+    for step in range(steps):
+        slot = count % T.stages
         a, b = xs.index(slot).slice(64 * GROUP, 64), ws.index(slot)
+        running = _start_block(a, b, 0, product)
+        x_scale, left_scale, right_scale = ahead
+        ahead = _block_scales(scales, split * steps + step + 1, P)
+        mbarrier.arrive(empty.index((count + T.stages - 1) % T.stages), pred=step > 0)
         if T.columns > 128:
-            product = warpgroup_mma(a, b.slice(128, 128).permute((1, 0)), product, use_acc=False)
-            right += product * (x_scale * right_scale)[:, None]
-        product = warpgroup_mma(a, b.slice(0, width).permute((1, 0)), product, use_acc=False)
-        mbarrier.arrive(empty.index(slot))
-        left += product * (x_scale * left_scale)[:, None]
+            left, product = _add_block(left, running, x_scale * left_scale)
+            running = _start_block(a, b, 128, product)
         count += 1
+        mbarrier.wait(full.index(count % T.stages), count // T.stages & 1, pred=step < steps - 1)
+        if T.columns > 128:
+            right, product = _add_block(right, running, x_scale * right_scale)
+        else:
+            left, product = _add_block(left, running, x_scale * left_scale)
+    mbarrier.arrive(empty.index((count - 1) % T.stages))
     return left, right, count
 
 
@@ -130,7 +156,7 @@ def sum_blocks_of_few(ring, count, column, extras, tokens, P: gl.constexpr, T: g
     length: gl.constexpr = step_count(P.depth, 128, T.fold)
     each: gl.constexpr = T.depth // 128
     together: gl.constexpr = min(T.depth // P.block, 4)
-    total = _zeros(T.tokens * T.fold, xs.dtype)
+    total = zero_sums(T.tokens * T.fold, xs.dtype)
     piece = indices(total, 0)
     row = gl.minimum(column + piece // T.fold, P.columns - 1) // P.scale_rows
     w_rows = extras.w_scale.to(gl.pointer_type(gl.int32)) + (row * T.fold + piece % T.fold) * length

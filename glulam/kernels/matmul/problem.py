@@ -81,14 +81,16 @@ class Tile:
     """Pieces into which every row is cut, so that fewer than 64 weight rows fill a product."""
     group: int = 16
     """Token tiles that walk the weight together, so that they find it in L2."""
+    widens: bool = False
+    """Whether the Hopper kernel widens the weight, so that its warp groups part the columns."""
 
     def count(self, problem: Problem, tokens: int) -> int:
         return cdiv(tokens, self.tokens) * cdiv(problem.columns, self.columns) * self.splits
 
     @property
     def groups(self) -> int:
-        """The Hopper kernel's warp groups that multiply: one for each 64 tokens."""
-        return cdiv(self.tokens, 64)
+        """The Hopper kernel's warp groups that multiply, each for 64 rows of the product."""
+        return cdiv(self.columns if self.widens else self.tokens, 64)
 
     @property
     def group_registers(self) -> int:
@@ -107,7 +109,9 @@ class Tile:
 
     @property
     def stores_by_tma(self) -> bool:
-        return self.kernel == "hopper" and self.tokens >= 64 and self.splits == 1
+        return (
+            self.kernel == "hopper" and self.tokens >= 64 and self.splits == 1 and not self.widens
+        )
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def _load(rows, start, present, LENGTH: tl.constexpr, STEP: tl.constexpr, EVEN: 
 
 
 @triton.jit
-def _widened(codes, scale_bytes):
+def widened(codes, scale_bytes):
     """MXFP8 as bfloat16, which holds each code times its power of two exactly."""
     blocks = codes.to(tl.float32).reshape(codes.shape[0], scale_bytes.shape[1], 32)
     return (blocks * exponent_value(scale_bytes)[:, :, None]).reshape(codes.shape).to(tl.bfloat16)
@@ -62,7 +62,7 @@ def _sum(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.co
         else:
             if P.block:
                 block = (first + step) // P.block
-                a = _widened(a, _load(scales[0], block, None, P.blocks, T.depth // P.block, even))
+                a = widened(a, _load(scales[0], block, None, P.blocks, T.depth // P.block, even))
             total = tl.dot(a.to(b.dtype), b.T, total, input_precision="ieee", out_dtype=total.dtype)
             if P.widen and _COMPILED:
                 total = _awaited(total)

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from triton import cdiv
 
+from glulam.kernels.matmul.costs import cublas_cycles, gating_cycles, tile_cycles
 from glulam.kernels.matmul.problem import Problem, Tile
 from glulam.kernels.target import Target
 
@@ -19,15 +20,16 @@ _SHARED_MEMORY = 224 * 1024
 _SHAPES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
 """The Hopper kernel's tiles for more than 32 tokens, as (tokens, columns)."""
 
-_L2_BYTES, _MEMORY_BYTES, _PRODUCT_BYTES = 60, 1750, 4096
-"""In one cycle: from L2 into one SM, from memory into all, and multiplied in one SM."""
+_WIDENING_SHAPES = ((32, 256), (64, 128), (128, 128), (256, 64))
+"""Those that widen 128 columns, as (tokens, depth)."""
 
 
 def size_class(tokens: int) -> int:
     """Token counts of one class share their tile, and so their compiled kernels."""
     if tokens <= 64:
         return max(4, 1 << (tokens - 1).bit_length())
-    return 8192 if tokens > 4096 else tokens + -tokens % (64 if tokens <= 512 else 128)
+    step = 32 if tokens <= 128 else 64 if tokens <= 512 else 128
+    return 8192 if tokens > 4096 else tokens + -tokens % step
 
 
 @functools.cache
@@ -37,22 +39,24 @@ def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
         if tokens > 64 and problem.suits_cublas and problem.w_bytes > 1:
             return Tile("cublas")
         return _streaming(problem, tokens, target)
+    if problem.widen and tokens > 16:
+        return _fastest(problem, tokens, target)[1]
     gates_apart = problem.interleave > 8  # so that only the widest tiles hold both parts
     if tokens <= 32 and not gates_apart:
         return _few_tokens(problem, tokens, target)
     if tokens <= 16:
         return Tile("ungated")
     cycles, best = _fastest(problem, tokens, target)
-    gating = 3000 + 2.5 * tokens * problem.columns / _MEMORY_BYTES if problem.interleave else 0
+    gating = gating_cycles(problem, tokens)
     if gates_apart and _fastest(problem.ungated, tokens, target)[0] + gating < cycles:
         return Tile("ungated")
-    if problem.suits_cublas and tokens > 256:
-        return Tile("cublas") if _cublas_cycles(problem, tokens, target) + gating < cycles else best
+    if problem.suits_cublas and cublas_cycles(problem, tokens, target) + gating < cycles:
+        return Tile("cublas")
     return best
 
 
 def _fastest(problem: Problem, tokens: int, target: Target) -> tuple[float, Tile]:
-    timed = ((_cycles(problem, tokens, tile, target), tile) for tile in _candidates(problem))
+    timed = ((tile_cycles(problem, tokens, tile, target), tile) for tile in _candidates(problem))
     return min(timed, key=lambda pair: pair[0])
 
 
@@ -60,12 +64,13 @@ def _suits_hopper(problem: Problem, tokens: int) -> bool:
     """Whether rows are aligned as TMA needs, and the operands are fit for the tensor cores."""
     if problem.x_bytes > 2 or problem.row_bytes % 16 or problem.channels % 16:
         return False
-    if problem.block == 32:  # for more tokens, scaling every block's sums is slower than widening
-        return tokens <= 16 and problem.depth % 128 == 0 and problem.interleave in (0, 8)
+    if problem.widen:  # for few tokens, MXFP8 scales each block's sums instead
+        by_blocks = problem.block == 32 and problem.depth % 128 == 0
+        return (tokens > 16 or by_blocks) and problem.interleave in (0, 8)
     if problem.block:
         whole = problem.scale_rows == 128 and problem.channels % 128 == 0
         return whole and problem.interleave in (0, 128)
-    return not problem.widen and problem.interleave in (0, 8)
+    return problem.interleave in (0, 8)
 
 
 def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
@@ -91,7 +96,7 @@ def _widening(problem: Problem, tokens: int) -> Tile:
     depth = (256 if tokens <= 64 else 128) // max(problem.x_bytes, 2)
     if tokens == 32:
         return Tile("streaming", 32, 64, depth)
-    return Tile("streaming", min(tokens, 128), 128, depth, warps=8)
+    return Tile("streaming", 64 if tokens == 64 else 128, 128, depth, warps=8)
 
 
 def _few_tokens(problem: Problem, tokens: int, target: Target) -> Tile:
@@ -127,7 +132,17 @@ def _hopper(
     return Tile("hopper", tokens, columns, depth, stages, splits=splits, fold=fold)
 
 
+def _hopper_widening(problem: Problem, tokens: int, depth: int, splits: int) -> Tile:
+    stages = min(_SHARED_MEMORY // ((2 * tokens + 128) * depth), 12)
+    stages = max(2, min(stages, cdiv(problem.depth, depth * splits)))
+    return Tile("hopper", tokens, 128, depth, stages, splits=splits, widens=True)
+
+
 def _candidates(problem: Problem) -> Iterator[Tile]:
+    if problem.widen:
+        for tokens, depth in _WIDENING_SHAPES:
+            yield from (_hopper_widening(problem, tokens, depth, n) for n in range(1, 5))
+        return
     if problem.block and problem.interleave:  # a tile must hold a block of each part
         yield from (_hopper(problem, tokens, 256, 128) for tokens in (64, 128))
         return
@@ -135,32 +150,3 @@ def _candidates(problem: Problem) -> Iterator[Tile]:
         step = 256 if tokens + columns == 128 and not problem.block else 128
         most = 1 if problem.block and columns == 256 else 4  # there, splits would spill registers
         yield from (_hopper(problem, tokens, columns, step, n) for n in range(1, most + 1))
-
-
-def _product_cycles(problem: Problem, results: int) -> float:
-    return results * problem.row_bytes / _PRODUCT_BYTES
-
-
-def _cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> float:
-    """A model that ranks tiles as measurement did: the busiest SM's time, or the memory's."""
-    count = cdiv(tokens, tile.tokens) * cdiv(problem.columns, tile.columns) * tile.splits
-    loads = (min(tokens, tile.tokens) + tile.columns) * problem.row_bytes / _L2_BYTES
-    products = _product_cycles(problem, tile.tokens * tile.columns)
-    if problem.block:  # each block's sum is waited for, and then scaled
-        products += problem.blocks * (250 + 2 * tile.columns)
-    busy = cdiv(count, target.processors) * _overlapped(loads, products, 0.25) / tile.splits
-    streaming = problem.columns * problem.row_bytes / _MEMORY_BYTES
-    epilogue = tile.tokens * tile.columns / 8
-    second_kernel = 3000 + tokens * problem.columns * tile.splits / 200 if tile.splits > 1 else 0
-    return _overlapped(busy, streaming, 0.1) + epilogue + second_kernel
-
-
-def _cublas_cycles(problem: Problem, tokens: int, target: Target) -> float:
-    """A little slower than our best tile, but with shapes enough to keep every SM busy."""
-    busy = 1.25 * _product_cycles(problem, tokens * problem.columns) / target.processors
-    return _overlapped(busy, problem.columns * problem.row_bytes / _MEMORY_BYTES, 0.1) + 4096
-
-
-def _overlapped(a: float, b: float, exposed: float) -> float:
-    """The time of two things at once, where this share of the shorter one still shows."""
-    return max(a, b) + exposed * min(a, b)
