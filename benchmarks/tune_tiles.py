@@ -31,7 +31,7 @@ TABLE = tiles.choose_tile
 def candidates(problem, tokens):
     """The tiles that `choose_tile` ranks, or for few tokens those near its choice."""
     tile = TABLE(problem, tokens, target_of(torch.device("cuda")))
-    if tile.kernel != "streaming" and (tokens > 32 or problem.interleave > 8):
+    if tile.kernel != "streaming" and (tokens > 32 or tile.widens or problem.interleave > 8):
         others = [Tile("cublas")] * problem.suits_cublas
         others += [Tile("ungated")] * (problem.interleave > 8)
         return [*tiles._candidates(problem), *others]

@@ -11,9 +11,10 @@ from support.sharding import Case
 import glulam
 from glulam.backends.tensorrt import api, program
 from glulam.errors import ArgumentError, EngineError
+from glulam.kernels.matmul.tiles import size_class
 from glulam.quantization.schemes import SCHEMES
 from glulam.runtime import Session
-from glulam.runtime.replay import bucket_of
+from glulam.runtime.replay import MOST_TOKENS, bucket_of
 
 CASE = Case(8, 20, dtype=torch.float16)
 ON_GPU = [f"{backend}-cuda" for backend in ("torch", "triton", "tensorrt")]
@@ -216,7 +217,11 @@ def test_a_tensorrt_engine_loads_with_no_gpu_and_fails_when_called(tmp_path):
 def test_buckets_are_few_and_waste_under_half_of_many_tokens():
     buckets = {tokens: bucket_of(tokens) for tokens in range(1, 8193)}
     assert len(set(buckets.values())) < program._SPECIALIZED_SHAPES
-    assert all(n <= size < (2 if n <= 256 else 1.5) * n for n, size in buckets.items())
+    assert all(n <= size < (2 if n <= 64 else 1.5) * n for n, size in buckets.items())
+
+
+def test_a_replayed_call_warms_up_the_kernels_that_the_callers_capture_takes():
+    assert all(size_class(bucket_of(n)) == size_class(n) for n in range(1, MOST_TOKENS + 1))
 
 
 @pytest.mark.gpu

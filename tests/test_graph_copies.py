@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,7 +57,8 @@ def test_a_copy_that_cuda_refuses_is_skipped_until_it_is_aimed_again():
         b += 1
     graph.instantiate()
     for source, expected in ((a[:0], 1), (a, 2), (a[:0], 3)):
-        assert copy.aim(b, source) == (source is a)
+        with ThreadPoolExecutor(1) as without_context:
+            assert without_context.submit(copy.aim, b, source).result() == (source is a)
         graph.replay()
         assert b.eq(expected).all()
 

@@ -60,6 +60,9 @@ class GraphCopy:
         copy.WidthInBytes = source.nbytes
         aimed = not self._driver.cuGraphExecMemcpyNodeSetParams(*node, copy, self._context)[0]
         if aimed != self._enabled:
-            _checked(self._driver.cuGraphNodeSetEnabled(*node, aimed))
+            _checked(self._driver.cuCtxPushCurrent(self._context))  # a new thread has none
+            result = self._driver.cuGraphNodeSetEnabled(*node, aimed)
+            self._driver.cuCtxPopCurrent()
+            _checked(result)
             self._enabled = aimed
         return aimed

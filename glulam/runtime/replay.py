@@ -20,9 +20,10 @@ MOST_TOKENS = 512
 
 
 def bucket_of(tokens: int) -> int:
-    """What `tokens` is padded to: a power of two, or from 256 on also halfway to the next."""
+    """What `tokens` is padded to. Up to MOST_TOKENS, that leaves Triton's size class as it is."""
     power = 1 << (tokens - 1).bit_length()
-    return power if tokens <= 256 else tokens + -tokens % (power // 4)
+    step = power if tokens <= 64 else power // (8 if 256 < tokens <= MOST_TOKENS else 4)
+    return tokens + -tokens % step
 
 
 @contextmanager
@@ -88,8 +89,8 @@ class Replays:
         stream, tokens = torch._C._cuda_getCurrentRawStream(x.get_device()), x.shape[0]
         view = self._views.get((stream, tokens)) or self._view(function, x, stream)
         graph, static_x, static_y, copy_in, copy_out, scratch = view
-        if type(x) is not torch.Tensor or not x.is_contiguous():  # its memory may not be its values
-            x = torch.empty_like(static_x).copy_(x)
+        if type(x) is not torch.Tensor or not x.is_contiguous() or x.is_neg():
+            x = torch.empty_like(static_x).copy_(x)  # its memory does not simply list its values
         y = torch.empty_like(static_y)
         with scratch.lock:
             if not copy_in.aim(static_x, x):
@@ -116,15 +117,15 @@ def _capture(function: Function, x: torch.Tensor, stream: int, tokens: int) -> _
         with scratch.lock:
             static_x = scratch.input_like(x, tokens)
             y = function(static_x)  # compiles kernels and starts NCCL, which cannot be captured
-            x, y = torch.empty_like(static_x), y.new_empty(y.shape)
+            unused_x, unused_y = torch.empty_like(static_x), y.new_empty(y.shape)  # until aimed
             graph = torch.cuda.CUDAGraph(keep_graph=True)
             torch.cuda.current_stream().synchronize()
             with torch.cuda.stream(scratch.side_stream), without_collection():
                 graph.capture_begin(scratch.pool, capture_error_mode="thread_local")
                 try:
-                    copy_in = GraphCopy(graph, static_x, x)
+                    copy_in = GraphCopy(graph, static_x, unused_x)
                     static_y = function(static_x).contiguous()
-                    copy_out = GraphCopy(graph, y, static_y)
+                    copy_out = GraphCopy(graph, unused_y, static_y)
                 finally:
                     graph.capture_end()
             graph.instantiate()

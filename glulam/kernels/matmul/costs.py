@@ -1,7 +1,7 @@
 """A model of a Hopper GPU's time for a matmul, in cycles. It serves only to rank the choices.
 
-The constants are fitted to 3,500 timings on an H200, with a penalty for losing to cuBLAS.
-docs/performance.md names the shapes.
+The constants are fitted to timings of single matmuls on an H200, and cuBLAS's also to whole blocks
+on an H100. docs/performance.md names the shapes.
 """
 
 from __future__ import annotations
@@ -36,9 +36,9 @@ def tile_cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> fl
 
 
 def cublas_cycles(problem: Problem, tokens: int, target: Target) -> float:
-    """It has shapes enough to keep every SM busy, but does not start while another kernel ends."""
-    products = tokens * problem.columns * problem.row_bytes / _PRODUCT_BYTES
-    return _overlapped(1.35 * products / target.processors, _weight_cycles(problem), 0.23) + 4800
+    """It has shapes enough to keep every SM busy, but fetches nothing while another kernel ends."""
+    products = tokens * problem.columns * problem.row_bytes / _PRODUCT_BYTES / target.processors
+    return _overlapped(1.37 * products, 1.08 * _weight_cycles(problem), 0.23) + 4800
 
 
 def gating_cycles(problem: Problem, tokens: int) -> float:

@@ -106,7 +106,7 @@ def _multiply(ring, out, staging, extras, tokens, GROUP, P, T, FORMULA):
 def hopper_matmul(
     x, w, out, extras, tokens, P: gl.constexpr, T: gl.constexpr, FORMULA: gl.constexpr
 ):
-    """`x` and `w` are TMA descriptors. So is `out`, unless tokens are few or there are splits."""
+    """`x` and `w` are TMA descriptors. So is `out`, if the tile `stores_by_tma`."""
     xs = gl.allocate_shared_memory(x.dtype, [T.stages, x.block_shape[0], T.depth], x.layout)
     ws = gl.allocate_shared_memory(w.dtype, [T.stages, w.block_shape[0], T.depth], w.layout)
     full = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())

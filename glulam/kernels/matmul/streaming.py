@@ -1,4 +1,4 @@
-"""The general kernel: any shape on any GPU, and the operands that must be widened first.
+"""The general kernel: any shape and scheme, on any GPU.
 
 The weight gives the product's rows and the tokens its columns, because Hopper's matrix
 instruction needs 64 rows but only 8 columns.
