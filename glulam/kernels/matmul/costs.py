@@ -1,7 +1,6 @@
 """A model of a Hopper GPU's time for a matmul, in cycles. It serves only to rank the choices.
 
-The constants are fitted to timings of single matmuls on an H200, and cuBLAS's also to whole blocks
-on an H100. docs/performance.md names the shapes.
+The constants are fitted to timings on an H100 and an H200. docs/performance.md names the shapes.
 """
 
 from __future__ import annotations
@@ -30,7 +29,9 @@ def tile_cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> fl
     share = tile.count(problem, tokens) / target.processors
     waves = 0.7 * math.ceil(share) + 0.3 * share  # idle SMs leave power and L2 to the others
     busy = waves * _overlapped(loads, products, 0.62) * problem.row_bytes / tile.splits
-    epilogue = tile.tokens * tile.columns / 19
+    epilogue = tile.tokens * tile.columns / 15
+    if problem.scale_rows and not problem.block:  # each tile ends by waiting for its scales
+        epilogue += 1500 * waves
     second_kernel = 830 + tokens * problem.columns * tile.splits / 260 if tile.splits > 1 else 0
     return _overlapped(busy, _weight_cycles(problem), 0.26) + epilogue + second_kernel
 
@@ -38,12 +39,12 @@ def tile_cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> fl
 def cublas_cycles(problem: Problem, tokens: int, target: Target) -> float:
     """It has shapes enough to keep every SM busy, but fetches nothing while another kernel ends."""
     products = tokens * problem.columns * problem.row_bytes / _PRODUCT_BYTES / target.processors
-    return _overlapped(1.37 * products, 1.08 * _weight_cycles(problem), 0.23) + 4800
+    return _overlapped(1.37 * products, 1.13 * _weight_cycles(problem), 0.23) + 3450
 
 
 def gating_cycles(problem: Problem, tokens: int) -> float:
     """The kernel that follows a product which has left its gates and linear parts apart."""
-    return 1900 + 4.1 * tokens * problem.columns / _MEMORY_BYTES if problem.interleave else 0
+    return 1600 + 2.55 * tokens * problem.columns / _MEMORY_BYTES if problem.interleave else 0
 
 
 def _weight_cycles(problem: Problem) -> float:

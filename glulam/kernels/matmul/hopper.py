@@ -34,12 +34,15 @@ def _tile_at(index, tokens, P: gl.constexpr, T: gl.constexpr):
 
 @gluon.jit
 def _fetch_scales(scales, column, P: gl.constexpr, T: gl.constexpr):
-    """Bring a tile's MXFP8 scales into L2, or their loads would queue behind the weights."""
-    lines = 128 * gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-    end = gl.minimum(column + T.columns, P.columns) * P.blocks
-    for start in range(column * P.blocks, end, 32 * 128):
-        at = scales + gl.minimum(start + lines, end - 1)
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
+    """Bring a tile's weight scales into L2, or their loads would queue behind the weights."""
+    if P.scale_rows:
+        each: gl.constexpr = P.blocks if P.block else 1
+        stride: gl.constexpr = 128 if P.block == 32 else 8
+        lanes = stride * gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+        end = gl.cdiv(gl.minimum(column + T.columns, P.columns), P.scale_rows) * each
+        for start in range(column // P.scale_rows * each, end, 32 * stride):
+            at = scales + gl.minimum(start + lanes, end - 1)
+            gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -54,11 +57,12 @@ def _feed(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
         mbarrier.expect(full.index(step), size)
         at = [column * T.fold, (split * steps + step) * T.depth]
         _tma_load(w, at, full.index(step), ws.index(step))
+    _fetch_scales(extras.w_scale, column, P, T)
     gdc_wait()
     count = 0
     for index in range(gl.program_id(0), _tile_count(tokens, P, T), gl.num_programs(0)):
         token, column, split = _tile_at(index, tokens, P, T)
-        if P.block == 32:
+        if count > 0:
             _fetch_scales(extras.w_scale, column, P, T)
         for step in range(steps):
             slot, start = count % T.stages, (split * steps + step) * T.depth
