@@ -50,10 +50,7 @@ SUITES = {
         )
     ),
 }
-"""No shape has tiles of its own, and H=5120 played no part in fitting the rules that choose them.
-
-F=1792 is one rank of eight.
-"""
+"""F=1792 is one rank of eight. The model that ranks tiles was not fitted to the untuned shapes."""
 
 
 class Block(NamedTuple):
