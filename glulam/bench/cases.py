@@ -50,7 +50,7 @@ SUITES = {
         )
     ),
 }
-"""F=1792 is one rank of eight. The model that ranks tiles was not fitted to the untuned shapes."""
+"""F=1792 is one rank of eight. docs/performance.md says how far "untuned" is a blind test."""
 
 
 class Block(NamedTuple):
