@@ -1,10 +1,12 @@
-"""Every example runs, and so does the Python code in the README and the docs."""
+"""The examples and the manual's Python code run: today's, and those of commit 8d316cb."""
 
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -15,9 +17,10 @@ from glulam.distributed.launch import local_launch
 from glulam.functional import ACT2FN
 from glulam.quantization import SCHEMES
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = ROOT / "tests" / "fixtures" / "8d316cb" / "manual.tar.xz"
 HERE = [pytest.mark.gpu] if torch.cuda.is_available() else []  # examples take a GPU if they can
 
 
@@ -42,10 +45,27 @@ def sandbox(tmp_path, monkeypatch):
         registry.update(entries)
 
 
-@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_in_a_page_runs(page, tmp_path):
-    script = tmp_path / f"{page.stem}_md.py"
-    script.write_text(script_of(page))
+@pytest.fixture
+def path(request, tmp_path):
+    """A file of this checkout, or one of the release's if its name starts with that commit."""
+    shutil.unpack_archive(RELEASED, tmp_path / "8d316cb", filter="data")
+    return (tmp_path if request.param.startswith("8d316cb") else ROOT) / request.param
+
+
+def files(pattern, marks=()):
+    """Runs a test on each of today's files that matches, and on each of the release's."""
+    with tarfile.open(RELEASED) as archive:
+        old = [f"8d316cb/{name}" for name in archive.getnames()]
+    new = [str(path.relative_to(ROOT)) for path in [*PAGES, *sorted(ROOT.glob("examples/*"))]]
+    names = [name for name in new + old if re.search(pattern, name)]
+    params = [pytest.param(name, marks=marks) for name in names]
+    return pytest.mark.parametrize("path", params, indirect=True)
+
+
+@files(r"(?<!command-line)(?<!performance)\.md$", [pytest.mark.hub, pytest.mark.mpi])
+def test_the_code_in_a_page_runs(path, tmp_path):
+    script = tmp_path / f"{path.stem}_md.py"
+    script.write_text(script_of(path))
     try:
         runpy.run_path(str(script), run_name="__main__")
     except HubUnreachableError as error:
@@ -58,9 +78,7 @@ def test_the_links_in_a_page_lead_to_files(page):
     assert not [target for target in targets if not (page.parent / target).exists()]
 
 
-@pytest.mark.parametrize(
-    "path", [pytest.param(p, marks=HERE, id=p.name) for p in sorted(ROOT.glob("examples/*.py"))]
-)
+@files(r"\.py$", [pytest.mark.mpi, *HERE])
 def test_an_example_runs(path):
     command, environment = [sys.executable, path], None
     if path.name.startswith("test_"):

@@ -19,7 +19,7 @@ from glulam.runtime.loading import verify_files
 from glulam.testing import assert_close
 from glulam.testing.ranks import run_on_ranks
 
-ENGINES = Path(__file__).parent / "fixtures" / "engines"
+ENGINES = Path(__file__).parents[1] / "fixtures" / "engines"
 BUILDS = {  # backend, scheme, ranks
     "torch": ("torch", None, 1),
     "torch-mxfp8": ("torch", "mxfp8", 1),
