@@ -13,10 +13,10 @@ import platform
 import torch
 
 from glulam.checkpoint import accelerate
-from glulam.checkpoint.pretrained import Pretrained
-from glulam.checkpoint.quality import perplexity
-from glulam.checkpoint.texts import calibration_text, checking_text
 from glulam.cli.source import CALIBRATION_TOKENS
+from glulam.hf.pretrained import Pretrained
+from glulam.hf.quality import perplexity
+from glulam.hf.texts import calibration_text, checking_text
 
 ALL = None
 FP8, INT8 = 448.0, 127.0

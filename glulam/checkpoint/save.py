@@ -192,9 +192,9 @@ def _config(mlps: list[MLP]) -> Config:
 def _settings(mlp: MLP) -> Config:
     # As pairs, since a key that is null would be read as unset, and so as its default.
     options: Config = {"act_params": sorted(mlp.act_params.items())} if mlp.act_params else {}
-    if mlp._packing and mlp._packing != find_activation(mlp.hidden_act).layout(None, None):
-        options["layout"] = "gate_first" if mlp._packing.gate_first else "gate_second"
-        options["glu_interleave_size"] = mlp._packing.interleave
+    if mlp.gate_layout and mlp.gate_layout != find_activation(mlp.hidden_act).layout(None, None):
+        options["layout"] = "gate_first" if mlp.gate_layout.gate_first else "gate_second"
+        options["glu_interleave_size"] = mlp.gate_layout.interleave
     return {
         "architecture": "GatedMLP" if isinstance(mlp, GatedMLP) else "MLP",
         "dtype": dtype_name(mlp.dtype),

@@ -9,13 +9,13 @@ import torch
 import typer
 
 from glulam.checkpoint.files import Files, naming
-from glulam.checkpoint.pretrained import Pretrained
-from glulam.checkpoint.quality import quantize_and_compare
 from glulam.checkpoint.quantized import quantization_of
-from glulam.checkpoint.texts import Text, calibration_text, checking_text
 from glulam.cli import options, output
 from glulam.cli.source import CALIBRATION_TOKENS, refuse_engine
 from glulam.errors import ArgumentError, CheckpointError
+from glulam.hf.pretrained import Pretrained
+from glulam.hf.quality import quantize_and_compare
+from glulam.hf.texts import Text, calibration_text, checking_text
 from glulam.quantization.schemes import SCHEMES
 from glulam.transforms.report import WARN_ABOVE
 

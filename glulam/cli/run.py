@@ -9,7 +9,6 @@ import torch
 import typer
 
 from glulam.checkpoint import HubUnreachableError
-from glulam.checkpoint.texts import checking_text
 from glulam.cli import options, output
 from glulam.cli.arrays import check_name, read_input, write_tensor
 from glulam.cli.execute import execute
@@ -19,6 +18,7 @@ from glulam.distributed.job import launcher_rank
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
 from glulam.graph.rules import DYNAMIC, spec_of
+from glulam.hf.texts import checking_text
 from glulam.layers.mlp import MLP
 from glulam.runtime import load_engine
 

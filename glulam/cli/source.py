@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 from glulam.checkpoint.load import load_mlp, open_checkpoint
-from glulam.checkpoint.pretrained import Pretrained
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
-from glulam.checkpoint.texts import Text, calibration_text
 from glulam.cli import output
 from glulam.cli.arrays import read_input
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
+from glulam.hf.pretrained import Pretrained
+from glulam.hf.texts import Text, calibration_text
 from glulam.layers.mlp import MLP, GatedMLP
 from glulam.quantization.schemes import SCHEMES
 from glulam.runtime.config import is_ours

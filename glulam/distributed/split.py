@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from glulam.packing import Packing
+from glulam.formula.gates import GateLayout
 
 
 @dataclass(frozen=True)
 class Split:
     """`channels` shared by `ranks` in equal, zero-padded parts that are multiples of `granule`.
 
-    With a `packing`, each channel is two entries on the axis: its gate and its linear part.
+    With a `layout`, each channel is two entries on the axis: its gate and its linear part.
     """
 
     channels: int
     ranks: int = 1
     granule: int = 1
-    packing: Packing | None = None
+    layout: GateLayout | None = None
 
     @property
     def local_channels(self) -> int:
@@ -32,17 +32,17 @@ class Split:
     @property
     def size(self) -> int:
         """The length of the whole axis."""
-        return self.channels * (2 if self.packing else 1)
+        return self.channels * (2 if self.layout else 1)
 
     @property
     def local_size(self) -> int:
         """The length of the axis on every rank, padding included."""
-        return self.local_channels * (2 if self.packing else 1)
+        return self.local_channels * (2 if self.layout else 1)
 
     @property
     def halves(self) -> bool:
         """Whether the axis is two halves that are divided one by one."""
-        return self.packing is not None and self.packing.interleave is None and self.ranks > 1
+        return self.layout is not None and self.layout.interleave is None and self.ranks > 1
 
     def real_channels(self, rank: int) -> int:
         """How many of a rank's channels are not padding."""

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from glulam.errors import unknown
+from glulam.formula.gates import GateLayout
 from glulam.functional.registry import Activation, add_activation, register_activation
-from glulam.packing import Packing
 
 
 @register_activation("identity")
@@ -103,4 +103,4 @@ def _gegelu(gate: Any, linear: Any, limit: float | None = None) -> Any:
     return clamped_swiglu.function(gate, linear, limit)
 
 
-gegelu = add_activation(Activation("gegelu", _gegelu, gated=True, packing=Packing(True, 1)))
+gegelu = add_activation(Activation("gegelu", _gegelu, gated=True, gate_layout=GateLayout(True, 1)))

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from glulam.errors import ArgumentError, unknown
-from glulam.formula import Formula, Term, trace
+from glulam.formula.gates import GATE_SECOND, GateLayout
+from glulam.formula.tracing import Formula, Term, trace
 from glulam.functional.tensor import Value, apply, pointwise
-from glulam.packing import GATE_SECOND, Packing
 
 ACT2FN: dict[str, Callable[..., Any]] = {}
 """Activations by name. A gated one takes [..., 2F], whose second half is the gate by default."""
@@ -21,15 +21,15 @@ ACT2FN: dict[str, Callable[..., Any]] = {}
 class Activation:
     """`function(x, **params)`, or `function(gate, linear, **params)` if `gated`.
 
-    `plain` names the activation that a gated one applies to its gate, and `packing` is a layout
-    that belongs to the name itself, whatever the caller's default.
+    `plain` names the activation that a gated one applies to its gate, and `gate_layout`
+    belongs to the name itself, whatever the caller's default.
     """
 
     name: str
     function: Callable[..., Any]
     gated: bool = False
     plain: str | None = None
-    packing: Packing | None = None
+    gate_layout: GateLayout | None = None
 
     @property
     def arity(self) -> int:
@@ -47,16 +47,16 @@ class Activation:
         return trace(functools.partial(self.function, **params), self.arity)
 
     def layout(
-        self, layout: str | None, interleave: int | None, default: Packing = GATE_SECOND
-    ) -> Packing | None:
-        """The packing that the keywords `layout` and `glu_interleave_size` ask for."""
+        self, layout: str | None, interleave: int | None, default: GateLayout = GATE_SECOND
+    ) -> GateLayout | None:
+        """The layout that the keywords `layout` and `glu_interleave_size` ask for."""
         if not self.gated:
             if layout is not None or interleave is not None:
                 raise ArgumentError(f"{self.name} has no gate, so it takes no layout")
             return None
-        if self.packing and interleave is None:
-            interleave = self.packing.interleave
-        return Packing.of(layout, interleave, default)
+        if self.gate_layout and interleave is None:
+            interleave = self.gate_layout.interleave
+        return GateLayout.of(layout, interleave, default)
 
     def with_gate(self) -> Activation:
         """This activation if it is gated, and otherwise f(gate) * linear."""
@@ -80,19 +80,19 @@ class Activation:
         glu_interleave_size: int | None = None,
         **params: Any,
     ) -> Any:
-        packing = self.layout(layout, glu_interleave_size)
+        gate_layout = self.layout(layout, glu_interleave_size)
         if isinstance(x, Term):  # called from another formula
             return self.function(x, *args, **params)
-        operands = unpack(x, packing) if packing else (x,)
+        operands = unpack(x, gate_layout) if gate_layout else (x,)
         return pointwise(lambda *values: self.function(*values, *args, **params), *operands)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find_activation, (self.name,)
 
 
-def unpack(x: Value, packing: Packing) -> tuple[Any, Any]:
+def unpack(x: Value, gate_layout: GateLayout) -> tuple[Any, Any]:
     """The gate and the linear part of a packed tensor."""
-    gate, linear = (apply("part", x, packing=packing, gate=gate) for gate in (True, False))
+    gate, linear = (apply("part", x, layout=gate_layout, gate=gate) for gate in (True, False))
     return gate, linear
 
 

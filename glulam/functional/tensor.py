@@ -12,7 +12,7 @@ import torch
 
 from glulam.dtypes import DTypeLike, as_dtype, as_tensor
 from glulam.errors import ArgumentError
-from glulam.formula import trace
+from glulam.formula.tracing import trace
 from glulam.graph.compute import COMPUTE
 from glulam.graph.network import Network, current, default_net
 from glulam.graph.node import Node

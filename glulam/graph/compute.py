@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from glulam.backward_guard import without_gradient
 from glulam.distributed import collectives
 from glulam.dtypes import working_dtype
 from glulam.errors import ArgumentError, GlulamError
-from glulam.gradients import without_gradient
 from glulam.graph.node import Node, ancestors
 from glulam.graph.rules import RULES, spec_of
 from glulam.quantization.formats import Format
@@ -52,7 +52,7 @@ def _allgather(x: torch.Tensor, *, group: tuple[int, ...], axis: int) -> torch.T
 
 COMPUTE: dict[str, Callable[..., Any]] = {
     "pointwise": _pointwise,
-    "part": lambda x, *, packing, gate: packing.part(x, gate),
+    "part": lambda x, *, layout, gate: layout.part(x, gate),
     "scale": lambda x, *, format: format.scale_for(x),
     "quantize": lambda x, scale, *, format: format.encode(x, scale),
     "dequantize": lambda codes, scale, *, format, dtype: format.decode(codes, scale).to(dtype),

@@ -14,11 +14,11 @@ import torch
 
 from glulam.dtypes import DTYPES, FP8, dtype_name
 from glulam.errors import EngineError
-from glulam.formula import Formula
+from glulam.formula.gates import GateLayout
+from glulam.formula.tracing import Formula
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port, ShapeRange, read_dim_range
 from glulam.graph.rules import DYNAMIC
-from glulam.packing import Packing
 from glulam.quantization.formats import Format
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "formula": _formula,
     "gate": lambda data: typed(data, bool),
     "group": decode_group,
-    "packing": lambda data: Packing(typed(data["gate_first"], bool), data["interleave"]),
+    "layout": lambda data: GateLayout(typed(data["gate_first"], bool), data["interleave"]),
     "shape": lambda data: decode_shape(data, DYNAMIC),
 }
 """How to read each attribute that an op can have."""
@@ -164,7 +164,8 @@ def decode_graph(data: Any, inputs: Sequence[Port], tensors: Iterator[torch.Tens
             nodes.append(Node.constant(value, path))
         else:
             operands = [None if x is None else earlier(x) for x in entry["inputs"]]
-            attrs = {name: _ATTRIBUTES[name](value) for name, value in entry["attrs"].items()}
+            given = {k.replace("packing", "layout"): v for k, v in entry["attrs"].items()}
+            attrs = {name: _ATTRIBUTES[name](value) for name, value in given.items()}
             nodes.append(Node.of(op, operands, attrs, path))
             decode_shape(list(nodes[-1].shape), DYNAMIC)
     return Graph(named, {name: earlier(position) for name, position in data["outputs"].items()})

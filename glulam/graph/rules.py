@@ -11,8 +11,8 @@ import torch
 
 from glulam.dtypes import FLOATS, dtype_name
 from glulam.errors import ArgumentError
-from glulam.formula import Formula
-from glulam.packing import Packing
+from glulam.formula.gates import GateLayout
+from glulam.formula.tracing import Formula
 from glulam.quantization.formats import Format
 
 DYNAMIC = -1
@@ -59,9 +59,9 @@ def _pointwise(*operands: Spec, formula: Formula, dtype: torch.dtype) -> Spec:
     return Spec(dtype, _broadcast(*(x.shape for x in operands)))
 
 
-def _part(x: Spec, *, packing: Packing, gate: bool) -> Spec:
+def _part(x: Spec, *, layout: GateLayout, gate: bool) -> Spec:
     _expect(bool(x.shape) and x.shape[-1] != DYNAMIC, "a gate needs a fixed last axis", x)
-    return Spec(x.dtype, (*x.shape[:-1], packing.channels(x.shape[-1])))
+    return Spec(x.dtype, (*x.shape[:-1], layout.channels(x.shape[-1])))
 
 
 def _scale(x: Spec, *, format: Format) -> Spec:

@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from glulam.formula import Formula
+from glulam.formula.gates import GateLayout
+from glulam.formula.tracing import Formula
 from glulam.kernels.codegen import jit_formula
 from glulam.kernels.operands import (
     Operands,
@@ -20,7 +21,6 @@ from glulam.kernels.operands import (
     write,
     write_packed,
 )
-from glulam.packing import Packing
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -30,7 +30,7 @@ def _activate(
     height,
     width,
     FORMULA: tl.constexpr,
-    PACKING: tl.constexpr,
+    LAYOUT: tl.constexpr,
     PACKS_RESULTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -38,9 +38,9 @@ def _activate(
 ):
     rows, start = locate(ROWS, COLUMNS)
     await_inputs(DEPENDENT)
-    y = FORMULA(*read(matrices, rows, start, height, width, PACKING, COLUMNS))
+    y = FORMULA(*read(matrices, rows, start, height, width, LAYOUT, COLUMNS))
     if PACKS_RESULTS:
-        write_packed(out, y[0], y[1], rows, start, height, width, PACKING)
+        write_packed(out, y[0], y[1], rows, start, height, width, LAYOUT)
     else:
         write(out, y, rows, start, height, width)
 
@@ -54,7 +54,7 @@ def _tile(operands: Operands, width: int) -> Tile:
 def activate(
     formula: Formula,
     *operands: torch.Tensor,
-    packing: Packing | None = None,
+    layout: GateLayout | None = None,
     dtype: torch.dtype | None = None,
     input_scales: Sequence[torch.Tensor] = (),
     input_block: int = 1,
@@ -62,12 +62,12 @@ def activate(
 ) -> torch.Tensor:
     """`formula` of tensors of one shape, computed in float32 and rounded once to `dtype`.
 
-    With `packing` the first tensor holds a gate and a linear part, and a formula's two results
+    With `layout` the first tensor holds a gate and a linear part, and a formula's two results
     are packed likewise. That tensor is first multiplied by each of `input_scales`, which broadcast
     against its blocks of `input_block` columns; uint8 ones are E8M0. A `dependent` launch lets the
     next kernel start before this one has its inputs.
     """
-    x, source = operands[0], gather(operands, packing, input_scales, input_block)
+    x, source = operands[0], gather(operands, layout, input_scales, input_block)
     packs = len(formula.results) == 2
     dtype = dtype or torch.promote_types(x.dtype, operands[-1].dtype)
     out = x.new_empty(x.shape if packs else source.shape, dtype=dtype)
@@ -82,7 +82,7 @@ def activate(
             source.height,
             width,
             jit_formula(formula),
-            packing,
+            layout,
             packs,
             tile.rows,
             tile.columns,

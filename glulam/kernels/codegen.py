@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from glulam.formula import Formula, Operand
+from glulam.formula.tracing import Formula, Operand
 
 
 @triton.jit

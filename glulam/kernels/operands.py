@@ -14,9 +14,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from glulam.errors import ArgumentError
+from glulam.formula.gates import GateLayout
 from glulam.kernels.numbers import exponent_value
 from glulam.kernels.target import launches_early
-from glulam.packing import Packing
 
 _LONGEST_GRID_AXIS = 65535
 
@@ -63,15 +63,15 @@ def as_rows(x: torch.Tensor, scales: Sequence[torch.Tensor] = (), block: int = 1
 
 def gather(
     tensors: Sequence[torch.Tensor],
-    packing: Packing | None,
+    layout: GateLayout | None,
     scales: Sequence[torch.Tensor],
     block: int,
 ) -> Operands:
-    """`packing` and `scales` belong to the first tensor."""
+    """`layout` and `scales` belong to the first tensor."""
     first, *others = tensors
     shape = tuple(first.shape)
-    if packing:
-        shape = (*shape[:-1], packing.channels(shape[-1]))
+    if layout:
+        shape = (*shape[:-1], layout.channels(shape[-1]))
     for other in others:
         if other.shape != shape or other.device != first.device:
             raise ArgumentError(
@@ -160,45 +160,45 @@ def _load(matrix, rows, columns, inside, height):
 
 
 @triton.constexpr_function
-def _is_fine(packing):
+def _is_fine(layout):
     """Whether blocks are narrower than a 16-byte access, which then has to take in both parts."""
-    return packing.interleave in (1, 2, 4)
+    return layout.interleave in (1, 2, 4)
 
 
 @triton.jit
-def _packed_columns(columns, width, PACKING: tl.constexpr):
+def _packed_columns(columns, width, LAYOUT: tl.constexpr):
     """Where the first and the second part keep these columns."""
-    if PACKING.interleave is None:
+    if LAYOUT.interleave is None:
         return columns, columns + width
     else:
-        first = columns // PACKING.interleave * (2 * PACKING.interleave)
-        first += columns % PACKING.interleave
-        return first, first + PACKING.interleave
+        first = columns // LAYOUT.interleave * (2 * LAYOUT.interleave)
+        first += columns % LAYOUT.interleave
+        return first, first + LAYOUT.interleave
 
 
 @triton.jit
-def _load_packed(matrix, rows, start, height, width, PACKING: tl.constexpr, COLUMNS: tl.constexpr):
-    if _is_fine(PACKING):
+def _load_packed(matrix, rows, start, height, width, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr):
+    if _is_fine(LAYOUT):
         columns, inside = span(rows, 2 * start, height, 2 * width, 2 * COLUMNS)
         x = _load(matrix, rows, columns, inside, height)
-        x = x.reshape(rows.shape[0], COLUMNS // PACKING.interleave, 2, PACKING.interleave)
+        x = x.reshape(rows.shape[0], COLUMNS // LAYOUT.interleave, 2, LAYOUT.interleave)
         first, second = x.permute(0, 1, 3, 2).reshape(rows.shape[0], COLUMNS, 2).split()
     else:
         columns, inside = span(rows, start, height, width, COLUMNS)
-        left, right = _packed_columns(columns, width, PACKING)
+        left, right = _packed_columns(columns, width, LAYOUT)
         first = _load(matrix, rows, left, inside, height)
         second = _load(matrix, rows, right, inside, height)
-    return (first, second) if PACKING.gate_first else (second, first)
+    return (first, second) if LAYOUT.gate_first else (second, first)
 
 
 @triton.jit
-def read(matrices, rows, start, height, width, PACKING: tl.constexpr, COLUMNS: tl.constexpr):
+def read(matrices, rows, start, height, width, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr):
     """A tuple with a tile of each matrix; the first gives a gate and a linear part if packed."""
     columns, inside = span(rows, start, height, width, COLUMNS)
-    if PACKING is None:
+    if LAYOUT is None:
         tiles = (_load(matrices[0], rows, columns, inside, height),)
     else:
-        tiles = _load_packed(matrices[0], rows, start, height, width, PACKING, COLUMNS)
+        tiles = _load_packed(matrices[0], rows, start, height, width, LAYOUT, COLUMNS)
     for index in tl.static_range(1, len(matrices)):
         tiles += (_load(matrices[index], rows, columns, inside, height),)  # type: ignore[assignment]
     return tiles
@@ -212,18 +212,18 @@ def write(out, x, rows, start, height, width):
 
 
 @triton.jit
-def write_packed(out, gate, linear, rows, start, height, width, PACKING: tl.constexpr):
+def write_packed(out, gate, linear, rows, start, height, width, LAYOUT: tl.constexpr):
     """The inverse of `read`, into a contiguous matrix."""
     ROWS: tl.constexpr = gate.shape[0]
     COLUMNS: tl.constexpr = gate.shape[1]
-    first, second = (gate, linear) if PACKING.gate_first else (linear, gate)
-    if _is_fine(PACKING):
+    first, second = (gate, linear) if LAYOUT.gate_first else (linear, gate)
+    if _is_fine(LAYOUT):
         x = tl.join(first, second).to(out.dtype.element_ty)
-        x = x.reshape(ROWS, COLUMNS // PACKING.interleave, PACKING.interleave, 2)
+        x = x.reshape(ROWS, COLUMNS // LAYOUT.interleave, LAYOUT.interleave, 2)
         x = x.permute(0, 1, 3, 2).reshape(ROWS, 2 * COLUMNS)
         write(out, x, rows, 2 * start, height, 2 * width)
     else:
         columns, inside = span(rows, start, height, width, COLUMNS)
-        left, right = _packed_columns(columns, width, PACKING)
+        left, right = _packed_columns(columns, width, LAYOUT)
         tl.store(out + rows * 2 * width + left, first, inside)
         tl.store(out + rows * 2 * width + right, second, inside)

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from glulam.errors import ArgumentError
-from glulam.formula import Formula
+from glulam.formula.gates import GateLayout
+from glulam.formula.tracing import Formula
 from glulam.kernels.codegen import jit_formula
 from glulam.kernels.numbers import (
     exponent_scale,
@@ -30,7 +31,6 @@ from glulam.kernels.operands import (
     write,
 )
 from glulam.kernels.target import target_of
-from glulam.packing import Packing
 from glulam.quantization.formats import Format, Quantized
 
 IDENTITY = Formula(1, (), (0,))
@@ -57,10 +57,10 @@ class _Job(NamedTuple):
 
 @triton.jit
 def _values(
-    job, rows, start, height, FORMULA, PACKING, COLUMNS: tl.constexpr, PADDED: tl.constexpr = True
+    job, rows, start, height, FORMULA, LAYOUT, COLUMNS: tl.constexpr, PADDED: tl.constexpr = True
 ):
     """A tile of the formula's results. Past the edges it holds zeros only if PADDED."""
-    y = FORMULA(*read(job.matrices, rows, start, height, job.width, PACKING, COLUMNS))
+    y = FORMULA(*read(job.matrices, rows, start, height, job.width, LAYOUT, COLUMNS))
     if PADDED:
         y = tl.where(span(rows, start, height, job.width, COLUMNS)[1], y, 0.0)
     return y
@@ -105,7 +105,7 @@ def _find_maximum(
     height,
     maximum,
     FORMULA: tl.constexpr,
-    PACKING: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -113,7 +113,7 @@ def _find_maximum(
     """Raise `maximum` to the bits of the largest finite magnitude."""
     rows, start = locate(ROWS, COLUMNS)
     await_inputs(DEPENDENT)
-    bits = magnitude_bits(_values(job, rows, start, height, FORMULA, PACKING, COLUMNS))
+    bits = magnitude_bits(_values(job, rows, start, height, FORMULA, LAYOUT, COLUMNS))
     tl.atomic_max(maximum, tl.max(tl.where(bits < _INFINITY_BITS, bits, 0)), sem="relaxed")
 
 
@@ -123,7 +123,7 @@ def _quantize_tensor(
     height,
     maximum,
     FORMULA: tl.constexpr,
-    PACKING: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -137,7 +137,7 @@ def _quantize_tensor(
     else:
         scale = float_scale(tl.load(maximum), CODES)
         tl.store(job.scales, scale, (start == 0) & (tl.program_id(1) == 0))
-    y = _values(job, rows, start, height, FORMULA, PACKING, COLUMNS, False)
+    y = _values(job, rows, start, height, FORMULA, LAYOUT, COLUMNS, False)
     scaled = _divide(y, scale, False) if job.exact else y * (1.0 / scale)
     write(job.codes, to_codes(scaled, CODES), rows, start, height, job.width)
 
@@ -148,7 +148,7 @@ def _quantize_blocks(
     height,
     BLOCK: tl.constexpr,
     FORMULA: tl.constexpr,
-    PACKING: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -156,7 +156,7 @@ def _quantize_blocks(
     CODES: tl.constexpr = job.codes.dtype.element_ty
     rows, start = locate(ROWS, COLUMNS)
     await_inputs(DEPENDENT)
-    y = _values(job, rows, start, height, FORMULA, PACKING, COLUMNS, job.ragged)
+    y = _values(job, rows, start, height, FORMULA, LAYOUT, COLUMNS, job.ragged)
     y = y.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
     maximum = tl.max(magnitude_bits(y), 2)
     if job.scales.dtype.element_ty == tl.uint8:
@@ -176,7 +176,7 @@ def _quantize_held_rows(
     height,
     PIECES: tl.constexpr,
     FORMULA: tl.constexpr,
-    PACKING: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -189,7 +189,7 @@ def _quantize_held_rows(
     maxima = tl.zeros((ROWS, COLUMNS), tl.float32)
     for index in tl.static_range(PIECES):
         y = _values(
-            job, rows, index * COLUMNS, height, FORMULA, PACKING, COLUMNS, index == PIECES - 1
+            job, rows, index * COLUMNS, height, FORMULA, LAYOUT, COLUMNS, index == PIECES - 1
         )
         pieces += (y,)  # type: ignore[assignment]
         maxima = _larger(maxima, y)
@@ -206,7 +206,7 @@ def _quantize_rows_twice(
     height,
     PIECES: tl.constexpr,
     FORMULA: tl.constexpr,
-    PACKING: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -220,11 +220,11 @@ def _quantize_rows_twice(
     await_inputs(DEPENDENT)
     maxima = tl.zeros((ROWS, COLUMNS), tl.float32)
     for index in tl.range(PIECES, loop_unroll_factor=PIECES if PIECES <= 8 else 4):
-        y = _values(job, rows, index * COLUMNS, height, FORMULA, PACKING, COLUMNS)
+        y = _values(job, rows, index * COLUMNS, height, FORMULA, LAYOUT, COLUMNS)
         maxima = _larger(maxima, y)
     scale = float_scale(tl.max(magnitude_bits(maxima), 1, keep_dims=True), CODES)
     for index in range(tl.program_id(0), PIECES, tl.num_programs(0)):
-        y = _values(job, rows, index * COLUMNS, height, FORMULA, PACKING, COLUMNS, False)
+        y = _values(job, rows, index * COLUMNS, height, FORMULA, LAYOUT, COLUMNS, False)
         write(job.codes, _fitted_codes(job, y, scale), rows, index * COLUMNS, height, job.width)
     tl.store(job.scales + rows, scale, (rows < height) & (first == 0))
 
@@ -259,7 +259,7 @@ def quantize(
     *operands: torch.Tensor,
     format: Format,
     scale: torch.Tensor | None = None,
-    packing: Packing | None = None,
+    layout: GateLayout | None = None,
     input_scales: Sequence[torch.Tensor] = (),
     input_block: int = 1,
     dependent: bool = False,
@@ -269,7 +269,7 @@ def quantize(
     `scale` is a static one for the whole tensor. This is one launch, except that finding a whole
     tensor's scale takes a pass of its own. A last block may be partial.
     """
-    x, source = operands[0], gather(operands, packing, input_scales, input_block)
+    x, source = operands[0], gather(operands, layout, input_scales, input_block)
     per_tensor = format.rows is None and format.columns is None
     if not per_tensor and (format.rows != 1 or scale is not None):
         kind = "dynamic" if scale is None else "static"
@@ -287,7 +287,7 @@ def quantize(
     job = _Job(codes, scale, source.matrices, width, tl.constexpr(exact), tl.constexpr(ragged))
 
     def launch(kernel: Any, tile: Tile, columns: int, detail: Any, **options: Any) -> None:
-        arguments = job, height, detail, jit_formula(formula), packing, tile.rows, tile.columns
+        arguments = job, height, detail, jit_formula(formula), layout, tile.rows, tile.columns
         options |= dependence(x.device, dependent)
         with torch.cuda.device_of(x):
             kernel[tile.grid(height, columns)](*arguments, num_warps=tile.warps, **options)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from glulam.backward_guard import without_gradient
 from glulam.dtypes import DTypeLike
 from glulam.functional.basic import allgather, allreduce
 from glulam.functional.tensor import Value, apply, pointwise
-from glulam.gradients import without_gradient
 from glulam.layers.sharded import Group, ShardedLinear
 from glulam.parameter import Parameter
 from glulam.quantization.schemes import SchemeLike

@@ -10,12 +10,12 @@ import torch
 
 from glulam.distributed.split import Split
 from glulam.dtypes import DTypeLike
+from glulam.formula.gates import GateLayout
 from glulam.functional.registry import find_activation, unpack
 from glulam.functional.tensor import Value
 from glulam.layers.linear import ColumnLinear, RowLinear, stock_class
 from glulam.layers.sharded import Group, ShardedLinear
 from glulam.module import Module
-from glulam.packing import Packing
 from glulam.quantization.mode import QuantMode
 from glulam.quantization.schemes import Scheme, SchemeLike, as_scheme
 
@@ -57,14 +57,14 @@ class MLP(Module):
         self.hidden_act, self.act_params = hidden_act, dict(act_params or {})
         activation = find_activation(hidden_act)
         activation.formula(**self.act_params)  # wrong parameters fail here, not at the first call
-        self._packing: Packing | None = None
+        self.gate_layout: GateLayout | None = None
         if "gate" not in self._columns:
-            self._packing = activation.layout(layout, glu_interleave_size)
+            self.gate_layout = activation.layout(layout, glu_interleave_size)
         else:  # `fc` and `gate` are apart, so a layout has nothing to arrange
-            Packing.of(layout, glu_interleave_size, Packing(gate_first=True))
-        width = ffn_hidden_size * (2 if self._packing else 1)
-        if self._packing:
-            self._packing.channels(width)
+            GateLayout.of(layout, glu_interleave_size, GateLayout(gate_first=True))
+        width = ffn_hidden_size * (2 if self.gate_layout else 1)
+        if self.gate_layout:
+            self.gate_layout.channels(width)
         common = bias, dtype, tp_group, tp_size
         with torch.device("meta"):
             for name in self._columns:
@@ -81,11 +81,11 @@ class MLP(Module):
 
     def _splits(self, schemes: Mapping[str, Scheme | None], ranks: int) -> dict[str, Split]:
         """How each linear is divided: all alike, in whole blocks of every scheme and layout."""
-        interleave = self._packing and self._packing.interleave
+        interleave = self.gate_layout and self.gate_layout.interleave
         granule = math.lcm(interleave or 1, *(s.granule for s in schemes.values() if s))
         return {
             name: Split(
-                self.ffn_hidden_size, ranks, granule, self._packing if name == "fc" else None
+                self.ffn_hidden_size, ranks, granule, self.gate_layout if name == "fc" else None
             )
             for name in schemes
         }
@@ -109,7 +109,7 @@ class MLP(Module):
 
     def forward(self, hidden_states: Value, workspace: Any = None) -> Any:
         inner = self.fc(hidden_states)
-        operands = unpack(inner, self._packing) if self._packing else (inner,)
+        operands = unpack(inner, self.gate_layout) if self.gate_layout else (inner,)
         return self.proj(find_activation(self.hidden_act).on(*operands, **self.act_params))
 
     def extra_repr(self) -> str:

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
 
+from glulam.backward_guard import without_gradient
 from glulam.distributed.split import Split
 from glulam.dtypes import FLOATS, DTypeLike, as_float_dtype, dtype_name
 from glulam.errors import ArgumentError
 from glulam.functional.basic import as_group
 from glulam.functional.quantized import linear, quantize_to
 from glulam.functional.tensor import Tensor, Value
-from glulam.gradients import without_gradient
 from glulam.graph.node import Node
 from glulam.mapping import Mapping
 from glulam.module import Module

@@ -13,7 +13,7 @@ import torch
 
 from glulam.dtypes import FLOATS, FP8, dtype_name
 from glulam.errors import ArgumentError, require, unknown
-from glulam.formula import PRIMITIVES
+from glulam.formula.tracing import PRIMITIVES
 from glulam.ops.recipe import Recipe, find_recipe
 from glulam.quantization.formats import MXFP8, Format
 from glulam.quantization.schemes import SCHEMES
@@ -77,17 +77,17 @@ def in_torch(
 ) -> torch.Tensor:
     """What `activate` computes, in steps that autograd can follow."""
     working = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
-    x, packing = x.to(working), recipe.packing
+    x, layout = x.to(working), recipe.gate_layout
     for scale in scales:
         scale = MXFP8.multipliers(scale) if scale.dtype == torch.uint8 else scale.to(working)
         x = x * (scale if block == 1 else scale.repeat_interleave(block, -1)[..., : x.shape[-1]])
-    operands = [packing.part(x, True), packing.part(x, False)] if packing else [x]
+    operands = [layout.part(x, True), layout.part(x, False)] if layout else [x]
     if dy is None:
         y = recipe.forward(*operands)
     else:
         operands.append(dy.to(working))
         y, *others = recipe.backward.evaluate(PRIMITIVES, operands)
-        y = packing.pack(y, *others) if packing else y
+        y = layout.pack(y, *others) if layout else y
     return y.to(dtype, copy=any(y is operand for operand in operands)).contiguous()
 
 
@@ -120,7 +120,7 @@ def activate(
         return in_torch(recipe, x, dy, scales, block, dtype)
     arguments = (recipe.forward, x) if dy is None else (recipe.backward, x, dy)
     return _kernels("activation").activate(
-        *arguments, packing=recipe.packing, dtype=dtype, input_scales=scales, input_block=block
+        *arguments, layout=recipe.gate_layout, dtype=dtype, input_scales=scales, input_block=block
     )
 
 
@@ -142,7 +142,7 @@ def quantize(
             x,
             format=target,
             scale=static,
-            packing=recipe.packing,
+            layout=recipe.gate_layout,
             input_scales=scales,
             input_block=block,
         )

@@ -10,26 +10,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from glulam.derivative import derivative
 from glulam.errors import ArgumentError
-from glulam.formula import Formula
+from glulam.formula.derivative import derivative
+from glulam.formula.gates import GATE_FIRST, GateLayout
+from glulam.formula.tracing import Formula
 from glulam.functional.registry import ACT2FN, find_activation
-from glulam.packing import GATE_FIRST, Packing
 
 
 class Recipe(NamedTuple):
-    """An activation with its parameters filled in. `packing` is None if it has no gate."""
+    """An activation with its parameters filled in. `gate_layout` is None if it has no gate."""
 
     forward: Formula
     backward: Formula
-    packing: Packing | None
+    gate_layout: GateLayout | None
 
     def result_shape(self, x: torch.Tensor) -> tuple[int, ...]:
-        if self.packing is None:
+        if self.gate_layout is None:
             return x.shape
         if x.dim() == 0:
             raise ArgumentError("a gated activation needs [..., 2F], not a tensor of no axes")
-        return (*x.shape[:-1], self.packing.channels(x.shape[-1]))
+        return (*x.shape[:-1], self.gate_layout.channels(x.shape[-1]))
 
 
 def encode_options(keywords: Mapping[str, Any]) -> str:
@@ -62,6 +62,6 @@ def _trace(name: str, options: str, entry: Callable[..., Any] | None) -> Recipe:
     """`entry` is here for the cache, which must miss when a name comes to mean something else."""
     activation, params = find_activation(name), _decode_options(options)
     layout, interleave = params.pop("layout", None), params.pop("glu_interleave_size", None)
-    packing = activation.layout(layout, interleave, GATE_FIRST)
+    gate_layout = activation.layout(layout, interleave, GATE_FIRST)
     formula = activation.formula(**params)
-    return Recipe(formula, derivative(formula), packing)
+    return Recipe(formula, derivative(formula), gate_layout)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from glulam.backends.program import Program, Step
+from glulam.backward_guard import without_gradient
 from glulam.errors import ArgumentError
-from glulam.gradients import without_gradient
 from glulam.graph.ports import choose_profile
 from glulam.mapping import Mapping
-from glulam.runtime import agreement, drafts
+from glulam.runtime import agreement, saves
 from glulam.runtime.folder import PathLike
 from glulam.runtime.replay import MOST_TOKENS, Replays, bucket_of
 
@@ -104,7 +104,7 @@ class Engine:
         Every rank of a job calls this, or one process calls it for each rank in turn. The folder
         changes in one step, when the last rank is written. It must be new, empty or an engine's.
         """
-        drafts.save(self, folder)
+        saves.save(self, folder)
 
     def explain(self) -> str:
         """A table of which kernel runs each step, and in which precision."""

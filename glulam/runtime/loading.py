@@ -15,8 +15,8 @@ from glulam.graph.encoding import MALFORMED
 from glulam.runtime import folder as files
 from glulam.runtime.agreement import check_job_size
 from glulam.runtime.config import EngineConfig
-from glulam.runtime.drafts import unsaved_ranks
 from glulam.runtime.engine import Engine
+from glulam.runtime.saves import unsaved_ranks
 
 
 def load_engine(folder: files.PathLike, *, rank: int | None = None) -> Engine:

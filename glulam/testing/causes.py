@@ -40,7 +40,7 @@ def _changes(path: str, layer: torch.nn.Module) -> Iterator[tuple[str, Callable[
     if isinstance(layer, GatedMLP):
         advice = "fc is the activated branch, which Hugging Face calls gate_proj"
         yield f"the halves of {path} are swapped: {advice}", _swap_linears
-    elif layer._packing:
+    elif layer.gate_layout:
         advice = 'its layout is "gate_second" unless you say "gate_first"'
         yield f"the halves of {path}.fc are swapped: {advice}", _swap_halves
     activation = find_activation(layer.hidden_act)
@@ -59,7 +59,9 @@ def _swap_linears(mlp: GatedMLP) -> None:
 
 
 def _swap_halves(mlp: MLP) -> None:
-    mlp._packing = mlp._packing and replace(mlp._packing, gate_first=not mlp._packing.gate_first)
+    mlp.gate_layout = mlp.gate_layout and replace(
+        mlp.gate_layout, gate_first=not mlp.gate_layout.gate_first
+    )
 
 
 def _change_gelu(mlp: MLP) -> None:

@@ -61,6 +61,7 @@ def test_an_old_engine_runs(version, name, device):
 
 
 @every_format
+@pytest.mark.mpi
 def test_an_old_engine_of_two_ranks_runs(version):
     for result in run_on_ranks(run, 2, ENGINES / f"format{version}" / "torch-fp8-tp2"):
         assert_close(result, exact(), scheme="fp8")

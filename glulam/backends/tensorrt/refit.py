@@ -24,6 +24,7 @@ def structure_of(translator: Translator) -> str:
         repr((n.op, n.dtype, n.shape, {k: v for k, v in n.attrs.items() if k not in _DATA}))
         for n in translator._tensors
     )
+    steps = (step.replace("'layout': GateLayout", "'packing': Packing") for step in steps)
     return f"structure={zlib.crc32(' '.join(sorted(steps)).encode()):08x}"
 
 

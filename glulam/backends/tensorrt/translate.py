@@ -12,11 +12,11 @@ from glulam.backends.tensorrt.layers import ITensor
 from glulam.backends.tensorrt.quantized import UNIT, QuantizedLayers
 from glulam.dtypes import FP8
 from glulam.errors import ArgumentError
-from glulam.formula import Formula
+from glulam.formula.gates import GateLayout
+from glulam.formula.tracing import Formula
 from glulam.graph.compute import fold
 from glulam.graph.network import Network
 from glulam.graph.node import Node, ancestors, is_fixed
-from glulam.packing import Packing
 from glulam.quantization.formats import FP8_PER_TENSOR, Format
 
 
@@ -113,12 +113,12 @@ class Translator:
             y = self.add.output("add_identity", y)
         return self.add.cast(y, dtype)
 
-    def _part(self, x: Node, *, node: Node, packing: Packing, gate: bool) -> ITensor:
+    def _part(self, x: Node, *, node: Node, layout: GateLayout, gate: bool) -> ITensor:
         add, last, channels = self.add, len(x.shape) - 1, node.shape[-1]
-        index = int(gate != packing.gate_first)
-        if packing.interleave is None:
+        index = int(gate != layout.gate_first)
+        if layout.interleave is None:
             return add.narrow(self.tensor(x), last, index * channels, channels)
-        size = packing.interleave
+        size = layout.interleave
         blocks = add.resize_last(self.tensor(x), channels // size, 2, size)
         return add.resize_last(add.narrow(blocks, last + 1, index, 1), channels, merge=3)
 

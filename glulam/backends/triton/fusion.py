@@ -8,9 +8,9 @@ import torch
 
 from glulam.backends.triton.merge import has_constant_weights, packed_source
 from glulam.dtypes import FP8
-from glulam.formula import Formula
+from glulam.formula.gates import GateLayout
+from glulam.formula.tracing import Formula
 from glulam.graph.node import Graph, Node
-from glulam.packing import Packing
 from glulam.quantization.formats import (
     FP8_1X128,
     FP8_128X128,
@@ -41,7 +41,7 @@ class Chain:
     nodes: tuple[Node, ...]
     operands: tuple[Node | None, ...]
     linear: Node | None = None
-    packing: Packing | None = None
+    layout: GateLayout | None = None
     formula: Formula | None = None
     quantize: Node | None = None
 
@@ -83,13 +83,13 @@ def _activating(graph: Graph, node: Node) -> Chain | None:
     source = packed_source(graph, node)
     if source is None and len(parts) == 2:
         return Chain((node,), node.inputs, formula=formula)
-    packing = parts[0].attrs["packing"] if source else None
+    layout = parts[0].attrs["layout"] if source else None
     nodes, source = ((*parts, node), source) if source else ((node,), parts[0])
-    laid_out = packing is None or (packing.gate_first and packing.interleave)
+    laid_out = layout is None or (layout.gate_first and layout.interleave)
     private = set(graph.users[source]) <= set(nodes)
     if laid_out and private and source.op == "linear" and _ending_at(graph, source):
-        return Chain((source, *nodes), source.inputs, source, packing, formula)
-    return Chain(nodes, (source,), None, packing, formula)
+        return Chain((source, *nodes), source.inputs, source, layout, formula)
+    return Chain(nodes, (source,), None, layout, formula)
 
 
 def _quantizing(graph: Graph, node: Node) -> Chain | None:
@@ -108,7 +108,7 @@ def _quantizing(graph: Graph, node: Node) -> Chain | None:
     before = _ending_at(graph, x) if private else None
     if before is None or (before.linear and format != _epilogue_format(before.linear)):
         return Chain(nodes, (x,), quantize=node)
-    stages = before.linear, before.packing, before.formula, node
+    stages = before.linear, before.layout, before.formula, node
     return Chain((*before.nodes, *nodes), before.operands, *stages)
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from glulam.formula.gates import GATE_FIRST, GateLayout
 from glulam.graph.node import Graph, Node
-from glulam.packing import GATE_FIRST, Packing
 from glulam.quantization.formats import FP8_128X128, Quantized, with_row_scales
 
 
@@ -14,7 +14,7 @@ def packed_source(graph: Graph, pointwise: Node) -> Node | None:
     parts = pointwise.operands
     if [x.attrs.get("gate") for x in parts] != [True, False]:
         return None
-    alike = len({(x.inputs, x.attrs["packing"]) for x in parts}) == 1
+    alike = len({(x.inputs, x.attrs["layout"]) for x in parts}) == 1
     private = all(graph.users[x] == [pointwise] for x in parts)
     return parts[0].operands[0] if alike and private else None
 
@@ -36,15 +36,15 @@ def merge_gates(graph: Graph) -> Graph:
         if old.op != "pointwise" or len(old.inputs) != 2:
             return new
         if source := packed_source(graph, old):
-            linears, packing = new.operands[0].operands, new.operands[0].attrs["packing"]
+            linears, layout = new.operands[0].operands, new.operands[0].attrs["layout"]
             private = len(graph.users[source]) == 2
         else:
-            linears, packing = new.operands, GATE_FIRST
+            linears, layout = new.operands, GATE_FIRST
             private = all(graph.users[x] == [old] for x in old.operands) and _alike(*linears)
         if not private or not all(map(has_constant_weights, linears)):
             return new
-        merged, packing = _interleaved(linears, packing)
-        attrs = ({"packing": packing, "gate": gate} for gate in (True, False))
+        merged, layout = _interleaved(linears, layout)
+        attrs = ({"layout": layout, "gate": gate} for gate in (True, False))
         parts = [Node.of("part", [merged], part, new.path) for part in attrs]
         return Node.of(new.op, parts, new.attrs, new.path)
 
@@ -60,16 +60,16 @@ def _alike(a: Node, b: Node) -> bool:
     return a is not b and a.op == b.op == "linear" and key(a) == key(b)
 
 
-def _interleaved(linears: list[Node], packing: Packing) -> tuple[Node, Packing]:
-    """One linear for these, whose rows, one after another, are packed as `packing` says."""
+def _interleaved(linears: list[Node], layout: GateLayout) -> tuple[Node, GateLayout]:
+    """One linear for these, whose rows, one after another, are packed as `layout` says."""
     first, format = linears[0], linears[0].attrs["weight_format"]
     channels = sum(linear.shape[-1] for linear in linears) // 2
-    in_blocks = format == FP8_128X128 and channels % 128 == (packing.interleave or 0) % 128 == 0
-    wanted = Packing(True, 128 if in_blocks else 1 if channels % 8 else 8)
-    if packing == wanted and (format is None or format.rows == 1 or in_blocks):
+    in_blocks = format == FP8_128X128 and channels % 128 == (layout.interleave or 0) % 128 == 0
+    wanted = GateLayout(True, 128 if in_blocks else 1 if channels % 8 else 8)
+    if layout == wanted and (format is None or format.rows == 1 or in_blocks):
         return first, wanted
     rows = torch.arange(2 * channels)
-    order = wanted.pack(packing.part(rows, gate=True), packing.part(rows, gate=False))
+    order = wanted.pack(layout.part(rows, gate=True), layout.part(rows, gate=False))
 
     def gathered(values: list[torch.Tensor], index: torch.Tensor) -> Node:
         raw = values[0].dtype if values[0].itemsize > 1 else torch.uint8  # FP8 has no indexing

@@ -15,7 +15,7 @@ from glulam.backends.triton.fusion import Chain, find_chains
 from glulam.backends.triton.merge import merge_gates
 from glulam.distributed import mpi
 from glulam.errors import EngineError
-from glulam.formula import Formula, trace
+from glulam.formula.tracing import Formula, trace
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port
 from glulam.kernels import target
@@ -90,9 +90,9 @@ def _elementwise(chain: Chain, static: bool) -> Callable[..., Any]:
         operands = torch.broadcast_tensors(*tensors[:count])
         options: dict[str, Any] = {"dependent": target.launches_early(operands[0].device)}
         if formula and format is None:
-            return activate(formula, *operands, packing=chain.packing, **options)
+            return activate(formula, *operands, layout=chain.layout, **options)
         options |= {"format": format, "scale": tensors[-1] if static else None}
-        result = quantize(formula, *operands, packing=chain.packing, **options)
+        result = quantize(formula, *operands, layout=chain.layout, **options)
         return result.codes if static else (result.codes, result.scale)
 
     return function
@@ -106,13 +106,13 @@ def _problem(chain: Chain, linear: Node) -> Problem:
     if w_scale and scale_rows and not block and _is_uniform(w_scale.attrs["value"], chain):
         scale_rows = 0
     # A gate's two scales can be settled after the product, but only in bfloat16's range.
-    rescalable = not chain.packing or (linear.inputs[2] is None and linear.dtype == torch.bfloat16)
+    rescalable = not chain.layout or (linear.inputs[2] is None and linear.dtype == torch.bfloat16)
     one_scale = x_format == FP8_PER_TENSOR and not scale_rows and rescalable
     aligned = not any(length % 16 for length in weight.shape) and linear.dtype != torch.float32
     return Problem(
         channels=chain.nodes[-1].shape[-1],
         depth=weight.shape[1],
-        interleave=(chain.packing and chain.packing.interleave) or 0,
+        interleave=(chain.layout and chain.layout.interleave) or 0,
         x_bytes=x.dtype.itemsize,
         w_bytes=weight.dtype.itemsize,
         per_token=bool(x_format and x_format.rows and not block),
@@ -125,16 +125,16 @@ def _problem(chain: Chain, linear: Node) -> Problem:
 
 def _is_uniform(row_scales: torch.Tensor, chain: Chain) -> bool:
     """Whether the gate's rows share a scale and the linear part's do, as after a merge in "fp8"."""
-    scales, packing = row_scales.flatten(), chain.packing
-    parts = [packing.part(scales, gate) for gate in (True, False)] if packing else [scales]
+    scales, layout = row_scales.flatten(), chain.layout
+    parts = [layout.part(scales, gate) for gate in (True, False)] if layout else [scales]
     return all(bool((part == part[0]).all()) for part in parts)
 
 
 def _rescaled(chain: Chain, linear: Node) -> Formula | None:
     """The gate's formula, for a linear part that was multiplied by the gate's scale."""
     formula, scale = chain.formula, linear.inputs[4]
-    if not (formula and scale and chain.packing):
+    if not (formula and scale and chain.layout):
         return None
     scales = scale.attrs["value"].flatten()
-    ratio = float(chain.packing.part(scales, gate=False)[0] / scales[0])
+    ratio = float(chain.layout.part(scales, gate=False)[0] / scales[0])
     return trace(lambda gate, part: formula(gate, part * ratio), arity=2)

@@ -10,7 +10,8 @@ import torch
 from triton import cdiv
 
 from glulam.dtypes import FP8
-from glulam.formula import Formula
+from glulam.formula.gates import GateLayout
+from glulam.formula.tracing import Formula
 from glulam.kernels.activation import activate
 from glulam.kernels.codegen import jit_formula
 from glulam.kernels.matmul import tiles
@@ -18,7 +19,6 @@ from glulam.kernels.matmul.problem import Constants, Extras, Problem, Tile
 from glulam.kernels.matmul.streaming import add_splits, streaming_matmul
 from glulam.kernels.quantize import IDENTITY, quantize
 from glulam.kernels.target import launches_early, target_of
-from glulam.packing import Packing
 from glulam.quantization.formats import FP8_1X128, Format
 
 Tensor = torch.Tensor
@@ -74,7 +74,7 @@ class Matmul:
         """Apply what the matmul left undone of the formula and the format, in one kernel."""
         gated = formula and self.problem.interleave
         options: dict[str, Any] = {
-            "packing": Packing(True, self.problem.interleave) if gated else None,
+            "layout": GateLayout(True, self.problem.interleave) if gated else None,
             "dependent": launches_early(y.device),
         }
         if self.format is None:

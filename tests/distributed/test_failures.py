@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from support.sharding import mpirun
 
-SCRIPT = Path(__file__).parent / "support" / "faulty_job.py"
+pytestmark = pytest.mark.mpi
+
+SCRIPT = Path(__file__).parents[1] / "support" / "faulty_job.py"
 GPU = pytest.mark.gpu
 
 

@@ -184,6 +184,7 @@ def generate_in_parallel():
     return greedy(model), outputs(quantized), sum(p.numel() for p in model.parameters())
 
 
+@pytest.mark.mpi
 def test_two_ranks_generate_the_same_tokens():
     model = small_model()
     whole = sum(p.numel() for p in model.parameters())
@@ -237,6 +238,8 @@ def generate_on_gpus():
 
 
 @pytest.mark.gpu
+@pytest.mark.mpi
+@pytest.mark.mpi
 def test_two_ranks_generate_the_same_tokens_on_triton():
     pytest.importorskip("transformers")
     for actual, expected, backend in run_on_ranks(generate_on_gpus, 2, timeout=50):

@@ -9,7 +9,7 @@ from glulam.layers import ColumnLinear
 from glulam.runtime import load_engine
 from glulam.testing.ranks import run_on_ranks
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.mpi]
 
 HALF = torch.bfloat16
 CASES = {

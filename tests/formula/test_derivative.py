@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from glulam.derivative import RULES, derivative
-from glulam.formula import ARITY, PRIMITIVES, Formula, trace
+from glulam.formula.derivative import RULES, derivative
+from glulam.formula.tracing import ARITY, PRIMITIVES, Formula, trace
 from glulam.functional.registry import ACT2FN, find_activation
 
 

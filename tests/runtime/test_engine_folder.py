@@ -19,7 +19,7 @@ from support.sharding import Case, build_rank, save_ranks
 import glulam
 from glulam.errors import ArgumentError, EngineError, ParallelError
 from glulam.quantization.schemes import SCHEMES
-from glulam.runtime import drafts, load_engine, saving
+from glulam.runtime import load_engine, saves, saving
 from glulam.runtime.config import MOST_BYTES
 from glulam.runtime.folder import read_config
 from glulam.runtime.loading import verify_files
@@ -89,7 +89,7 @@ def test_an_unfinished_save_is_reported_at_exit(tmp_path, caplog):
     build_rank(CASE.model(), 1, 2).save(tmp_path)
     with pytest.raises(EngineError, match="its save lacks some ranks"):
         read_config(tmp_path)
-    drafts._drop_unfinished()
+    saves._drop_unfinished()
     assert "the ranks [0] are missing" in caplog.text
     assert names(tmp_path) == []
 

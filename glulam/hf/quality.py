@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from glulam.checkpoint.sites import sites_of
-from glulam.checkpoint.swap import accelerate
+from glulam.hf.blocks import mlps_of
+from glulam.hf.swap import accelerate
 from glulam.quantization.schemes import SchemeLike
 from glulam.transforms.calibrate import Observer, evaluating, watching
 from glulam.transforms.report import relative_error
@@ -54,8 +54,8 @@ def quantize_and_compare(
 
     Each layer is given the float model's inputs both times, so that its error is its own.
     """
-    sites = {site.path: site for site in sites_of(model)}
-    firsts = {path: model.get_submodule(site.paths["fc"]) for path, site in sites.items()}
+    hosts = {host.path: host for host in mlps_of(model)}
+    firsts = {path: model.get_submodule(host.paths["fc"]) for path, host in hosts.items()}
     observers = {path: Observer(linear, keep_sample=True) for path, linear in firsts.items()}
     with watching(firsts, lambda path, x: observers[path].add(x)):
         before = perplexity(model, batches)
@@ -63,9 +63,9 @@ def quantize_and_compare(
     firsts.clear()  # these hold float weights, which `accelerate` would otherwise not free
     observers.clear()
     with evaluating(model):
-        expected = {path: sites[path](x) for path, x in samples.items()}
+        expected = {path: hosts[path](x) for path, x in samples.items()}
         accelerate(model, scheme, calibration, exclude=exclude, report=False)
         errors = {
-            path: relative_error(sites[path](x), expected[path]) for path, x in samples.items()
+            path: relative_error(hosts[path](x), expected[path]) for path, x in samples.items()
         }
     return Quality(errors, before, before and perplexity(model, batches))

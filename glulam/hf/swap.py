@@ -10,10 +10,10 @@ import torch
 
 from glulam.backends.choice import choose_backend
 from glulam.building import build
-from glulam.checkpoint.sites import Site, sites_of
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, ParallelError, installed
+from glulam.hf.blocks import HostMLP, mlps_of
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
 from glulam.module import Module
@@ -43,21 +43,21 @@ def accelerate(
     A model that is refused is left as it was.
     """
     chosen = as_scheme(scheme)
-    sites = sites_of(model)
+    hosts = mlps_of(model)
     if any(isinstance(module, AcceleratedMLP) for module in model.modules()):
         raise ArgumentError("the model is accelerated already; load it again to change its scheme")
     _check_running(mapping)
     if backend is not None:
         choose_backend(backend)
-    for site in sites:
-        site.check()
-    wanted = included([path for site in sites for path in site.paths.values()], exclude)
-    layers: Iterable[tuple[Site, MLP]] = ((site, site.layer()) for site in sites)
+    for host in hosts:
+        host.check()
+    wanted = included([path for host in hosts for path in host.paths.values()], exclude)
+    layers: Iterable[tuple[HostMLP, MLP]] = ((host, host.layer()) for host in hosts)
     if chosen:
-        layers = _quantized(model, sites, wanted, chosen, calibration, report)
-    for site, mlp in layers:
-        site.install(AcceleratedMLP(shard(mlp, mapping) if mapping else mlp, backend))
-        if site is sites[0]:
+        layers = _quantized(model, hosts, wanted, chosen, calibration, report)
+    for host, mlp in layers:
+        host.install(AcceleratedMLP(shard(mlp, mapping) if mapping else mlp, backend))
+        if host is hosts[0]:
             _forbid_save_pretrained(model)
     return model
 
@@ -77,22 +77,22 @@ def _check_running(mapping: Mapping | None) -> None:
 
 def _quantized(
     model: torch.nn.Module,
-    sites: list[Site],
+    hosts: list[HostMLP],
     wanted: list[str],
     scheme: Scheme,
     calibration: Iterable[Any] | None,
     report: bool | None,
-) -> Iterable[tuple[Site, MLP]]:
-    """Each site's layer in `scheme`, one at a time, after calibrating on the float model."""
-    maxima, samples = observe(model, (site.linears for site in sites), wanted, scheme, calibration)
+) -> Iterable[tuple[HostMLP, MLP]]:
+    """Each host's layer in `scheme`, one at a time, after calibrating on the float model."""
+    maxima, samples = observe(model, (host.linears for host in hosts), wanted, scheme, calibration)
     errors = Report(scheme.name, calibration is not None, report)
-    for site, sample in errors.track(list(zip(sites, samples, strict=True))):
-        mlp = site.layer()
-        own = {name: maxima[path] for name, path in site.paths.items() if path in maxima}
+    for host, sample in errors.track(list(zip(hosts, samples, strict=True))):
+        mlp = host.layer()
+        own = {name: maxima[path] for name, path in host.paths.items() if path in maxima}
         if own:
             original, mlp = mlp, copy_with(mlp, quantized_linears(Unit.of(mlp), scheme, own))
-            errors.add(site.path, layer_error(original, mlp, sample))
-        yield site, mlp
+            errors.add(host.path, layer_error(original, mlp, sample))
+        yield host, mlp
 
 
 def _forbid_save_pretrained(model: torch.nn.Module) -> None:

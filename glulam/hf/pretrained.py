@@ -11,10 +11,10 @@ import torch
 from glulam.checkpoint.families import family_of, text_config
 from glulam.checkpoint.files import Files, Location, naming
 from glulam.checkpoint.load import check_layer
-from glulam.checkpoint.sites import sites_of
 from glulam.checkpoint.tensors import Tensors
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError, require
+from glulam.hf.blocks import mlps_of
 from glulam.transforms.calibrate import evaluating, run_batch, watching
 
 WINDOW = 512
@@ -43,8 +43,8 @@ class Pretrained:
 
     def mlp_inputs(self, layer: int, text: str, tokens: int = WINDOW) -> torch.Tensor:
         """What the MLP of `layer` is given for the first `tokens` tokens of `text`: [tokens, H]."""
-        sites = sites_of(self.model)
-        fc = self.model.get_submodule(sites[check_layer(layer, len(sites))].paths["fc"])
+        hosts = mlps_of(self.model)
+        fc = self.model.get_submodule(hosts[check_layer(layer, len(hosts))].paths["fc"])
         seen = []
 
         def observe(name: str, x: torch.Tensor) -> None:

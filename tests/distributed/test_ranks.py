@@ -16,6 +16,8 @@ from glulam.quantization.schemes import SCHEMES
 from glulam.runtime import load_engine
 from glulam.testing.ranks import run_on_ranks
 
+pytestmark = pytest.mark.mpi
+
 GATHERED_SHAPES = [(), (3,), (0,), (2, 3), (2, 1, 3)]
 
 

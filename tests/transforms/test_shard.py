@@ -147,6 +147,7 @@ def on_real_ranks(folder):
     return results
 
 
+@pytest.mark.mpi
 def test_on_two_ranks_the_bias_is_added_once_and_quantizing_commutes_with_sharding(tmp_path):
     for results in run_on_ranks(on_real_ranks, 2, tmp_path):
         assert list(results) == EVERY

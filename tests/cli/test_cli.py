@@ -54,6 +54,7 @@ def mpirun(line):
     return subprocess.run(command, env=environment, input="", capture_output=True, text=True)
 
 
+@pytest.mark.mpi
 def test_the_whole_job_on_text_and_two_ranks(cli, device):
     if GPU and device.type == "cpu":
         pytest.skip("the command takes the GPU")
@@ -99,6 +100,7 @@ def test_with_no_network_the_fallback_says_so_and_only_if_asked(cli, tmp_path, m
 @pytest.mark.parametrize(
     "backend", ["torch", *(pytest.param(b, marks=pytest.mark.gpu) for b in ("tensorrt", "triton"))]
 )
+@pytest.mark.mpi
 def test_build_then_run_under_mpirun(cli, case, backend):
     options = "--max_num_tokens 8 --opt_num_tokens 4 --workers 2 --tp 2 --layer 1"
     built = cli(f"build --checkpoint_dir llama --output_dir engine {options} --backend {backend}")
@@ -110,6 +112,7 @@ def test_build_then_run_under_mpirun(cli, case, backend):
     assert_close(load_file("y.safetensors")["y"], case)
 
 
+@pytest.mark.mpi
 def test_the_whole_job_under_the_users_own_mpirun(cli, case):
     job = mpirun("run llama --layer 1 --input x.npy --backend torch --json")
     assert job.returncode == 0, job.stderr
@@ -117,6 +120,7 @@ def test_the_whole_job_under_the_users_own_mpirun(cli, case):
     assert report["ranks"] == len(report["engine_bytes"]) == 2 and report["error"]["rms"] < 1e-5
 
 
+@pytest.mark.mpi
 def test_a_mistake_that_all_ranks_make_is_printed_once(cli):
     job = mpirun("run . --quant fp9")
     assert job.returncode and job.stderr.count("fp9") == 1 and "Traceback" not in job.stderr
@@ -188,6 +192,7 @@ def test_a_mistake_gives_one_line(cli, case, tmp_path, line, status, message):
     assert not out and err.startswith("error: ") and err.count("\n") == 1 and message in err
 
 
+@pytest.mark.mpi
 def test_doctor_finds_what_the_tests_run_on(cli, device):
     found = {name: part["found"] for name, part in json.loads(cli("doctor --json").out).items()}
     assert found["torch"] == torch.__version__ and bool(found["GPU"]) == GPU

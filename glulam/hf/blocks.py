@@ -18,7 +18,7 @@ from glulam.transforms.report import random_tokens, relative_error
 
 
 @dataclass(frozen=True)
-class Site:
+class HostMLP:
     """One MLP of `model`. It holds no layer, so that a swapped one's weights are freed at once."""
 
     model: torch.nn.Module
@@ -101,7 +101,7 @@ class Site:
             )
 
 
-def sites_of(model: Any) -> list[Site]:
+def mlps_of(model: Any) -> list[HostMLP]:
     """Every MLP of a transformers model, in the order in which `load_mlp` numbers them."""
     settings: Any = getattr(model, "config", None)
     if not isinstance(model, torch.nn.Module) or not hasattr(settings, "to_dict"):
@@ -112,4 +112,4 @@ def sites_of(model: Any) -> list[Site]:
     config = text_config(settings.to_dict())
     family = family_of(config)
     blocks = family.blocks(name for name, _ in model.named_modules())
-    return [Site(model, path, family, family.hidden_act(config)) for path in blocks.values()]
+    return [HostMLP(model, path, family, family.hidden_act(config)) for path in blocks.values()]

@@ -9,8 +9,10 @@ from support.models import from_hub, their_mlps
 
 from glulam.checkpoint import HubUnreachableError, accelerate, load_mlp
 from glulam.checkpoint.files import Files
-from glulam.checkpoint.pretrained import Pretrained
-from glulam.checkpoint.texts import calibration_text, checking_text
+from glulam.hf.pretrained import Pretrained
+from glulam.hf.texts import calibration_text, checking_text
+
+pytestmark = pytest.mark.hub
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

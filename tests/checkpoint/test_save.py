@@ -95,6 +95,7 @@ def save_on_each_rank(mlp, folder):
     save_checkpoint([mine], folder)
 
 
+@pytest.mark.mpi
 def test_the_ranks_of_a_job_replace_a_checkpoint_together_or_not_at_all(tmp_path):
     save_checkpoint([GatedMLP(8, 10, "silu")], tmp_path, tp_size=2)
     new = GatedMLP(8, 10, "silu")

@@ -10,6 +10,8 @@ from support.real_layer import real_layer
 import glulam
 from glulam.testing import run_on_ranks
 
+pytestmark = [pytest.mark.mpi, pytest.mark.hub]
+
 
 def errors_on_this_rank(backends):
     """By backend and scheme: the error against float64, and against the torch backend."""

@@ -12,7 +12,7 @@ LAYOUTS = ("gate_first", "gate_second")
 
 
 @dataclass(frozen=True)
-class Packing:
+class GateLayout:
     """Two halves, or alternating blocks of `interleave` columns, in the given order."""
 
     gate_first: bool
@@ -24,13 +24,13 @@ class Packing:
             raise ArgumentError(f"glu_interleave_size must be a positive integer, not {size!r}")
 
     @staticmethod
-    def of(layout: str | None, interleave: int | None, default: Packing) -> Packing:
-        """The packing that the public keywords ask for. Blocks start with the gate unless told."""
+    def of(layout: str | None, interleave: int | None, default: GateLayout) -> GateLayout:
+        """The layout that the public keywords ask for. Blocks start with the gate unless told."""
         if layout is None:
-            return default if interleave is None else Packing(True, interleave)
+            return default if interleave is None else GateLayout(True, interleave)
         if layout not in LAYOUTS:
             raise unknown("layout", layout, LAYOUTS)
-        return Packing(layout == "gate_first", interleave)
+        return GateLayout(layout == "gate_first", interleave)
 
     def channels(self, width: int) -> int:
         """The width of each part of a packed axis."""
@@ -63,5 +63,5 @@ class Packing:
         return torch.stack(blocks, dim + 1).flatten(dim, dim + 2)
 
 
-GATE_FIRST = Packing(gate_first=True)
-GATE_SECOND = Packing(gate_first=False)
+GATE_FIRST = GateLayout(gate_first=True)
+GATE_SECOND = GateLayout(gate_first=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from glulam.formula import Formula, Term, trace
+from glulam.formula.tracing import Formula, Term, trace
 
 _where: Any = torch.where  # on terms
 

@@ -7,14 +7,14 @@ import torch
 from support.activations import FORMATS, assert_quantized, assert_rounded, forward
 from support.sm90 import compile_launches
 
-from glulam.derivative import derivative
-from glulam.formula import trace
+from glulam.formula.derivative import derivative
+from glulam.formula.gates import GATE_FIRST, GateLayout
+from glulam.formula.tracing import trace
 from glulam.functional.registry import find_activation
 from glulam.kernels import target
 from glulam.kernels.activation import activate
 from glulam.kernels.quantize import quantize
 from glulam.ops.compute import find_format
-from glulam.packing import GATE_FIRST, Packing
 from glulam.quantization.formats import FP8_128X128, INT8_PER_ROW, Quantized
 
 SWIGLU = find_activation("swiglu").formula()
@@ -53,11 +53,11 @@ def test_a_format_for_weights_is_refused(parts):
 def launch_each_kernel():
     x = torch.empty(512, 2 * 12288, dtype=torch.bfloat16)
     dy, scales = x[:, :12288], (torch.empty(2 * 12288), torch.empty(512, 1))
-    for packing in (GATE_FIRST, Packing(True, 1), Packing(False, 32)):
-        activate(derivative(SWIGLU), x, dy, packing=packing, dependent=True)
+    for layout in (GATE_FIRST, GateLayout(True, 1), GateLayout(False, 32)):
+        activate(derivative(SWIGLU), x, dy, layout=layout, dependent=True)
     for name in FORMATS:
-        quantize(SWIGLU, x, format=find_format(name), packing=GATE_FIRST, dependent=True)
-    chain = {"packing": GATE_FIRST, "input_scales": scales, "dependent": True}
+        quantize(SWIGLU, x, format=find_format(name), layout=GATE_FIRST, dependent=True)
+    chain = {"layout": GATE_FIRST, "input_scales": scales, "dependent": True}
     quantize(SWIGLU, x.int(), format=INT8_PER_ROW, **chain)
     quantize(None, x.view(-1, 65536), format=INT8_PER_ROW, dependent=True)
 

@@ -9,7 +9,7 @@ from support.sharding import LAYOUTS, Case
 import glulam
 from glulam.distributed.split import Split
 from glulam.errors import ArgumentError
-from glulam.packing import Packing
+from glulam.formula.gates import GateLayout
 from glulam.quantization.schemes import SCHEMES
 
 SIZES = st.one_of(st.integers(1, 40), st.integers(1, 700), st.sampled_from([32, 128, 256, 384]))
@@ -49,10 +49,10 @@ def test_shards_add_up_to_the_whole(scheme, hidden, ffn, tp_size, layout, bias):
     channels=SIZES,
     ranks=st.integers(1, 8),
     granule=st.sampled_from([1, 32, 128]),
-    packing=st.sampled_from([None, Packing(True), Packing(False), Packing(True, 1)]),
+    layout=st.sampled_from([None, GateLayout(True), GateLayout(False), GateLayout(True, 1)]),
 )
-def test_a_split_loses_nothing_and_pads_with_zeros(channels, ranks, granule, packing):
-    split = Split(channels, ranks, granule, packing)
+def test_a_split_loses_nothing_and_pads_with_zeros(channels, ranks, granule, layout):
+    split = Split(channels, ranks, granule, layout)
     whole = torch.arange(1, split.size + 1)
     parts = [split.take(whole, 0, rank) for rank in range(ranks)]
     assert {len(part) for part in parts} == {split.local_size}

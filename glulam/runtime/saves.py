@@ -34,7 +34,7 @@ class Savable(Protocol):
 
 
 @dataclass(frozen=True)
-class Draft:
+class PendingSave:
     """A save in progress. It can be pickled, so that other processes add ranks to it."""
 
     stage: Path
@@ -87,7 +87,7 @@ class Draft:
 
 
 @contextmanager
-def saving(folder: files.PathLike) -> Iterator[Draft]:
+def saving(folder: files.PathLike) -> Iterator[PendingSave]:
     """Save several ranks at once: `add` each engine, from this process or from others.
 
     The folder changes when the block ends, and only if it raised nothing and added every rank.
@@ -96,8 +96,8 @@ def saving(folder: files.PathLike) -> Iterator[Draft]:
     if abandoned := _unfinished.pop(path, None):
         abandoned.stack.close()
     with files.staging(path) as stage:
-        yield Draft(stage)
-        Draft(stage)._publish()
+        yield PendingSave(stage)
+        PendingSave(stage)._publish()
 
 
 def save(engine: Savable, folder: files.PathLike) -> None:
@@ -132,14 +132,14 @@ def _save_together(engine: Savable, folder: Path) -> None:
         stages = together(
             lambda: stack.enter_context(saving(folder)).stage if rank == 0 else folder
         )
-        together(lambda: Draft(stages[0]).add(engine))
+        together(lambda: PendingSave(stages[0]).add(engine))
         together(stack.close)
 
 
 class _Series(NamedTuple):
     """A draft that waits for more ranks. Closing `stack` throws it away."""
 
-    draft: Draft
+    draft: PendingSave
     stack: ExitStack
     world_size: int
     missing: set[int]
@@ -157,7 +157,7 @@ def _save_in_turn(engine: Savable, folder: Path) -> None:
         if series:
             series.stack.close()
         stack = ExitStack()
-        draft = Draft(stack.enter_context(files.staging(folder)))
+        draft = PendingSave(stack.enter_context(files.staging(folder)))
         series = _Series(draft, stack, world_size, set(range(world_size)))
     with series.stack:
         series.draft.add(engine)

@@ -1,0 +1,1 @@
+"""Elementwise formulas: tracing them, their derivatives, and the layouts of a gate."""

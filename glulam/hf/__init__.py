@@ -1,0 +1,1 @@
+"""All that runs a transformers model: `accelerate`, and measuring what a scheme costs."""
