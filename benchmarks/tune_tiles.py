@@ -56,7 +56,7 @@ def compiles(job):
     block, (engine,) = engines_for(case, 1)
     use(choices)
     try:
-        engine._run(block.x)
+        engine._run([block.x])[0]
     except (TritonError, RuntimeError) as error:
         print(f"left out: {case} {list(choices.values())}: {str(error)[:200]}")
         return False
@@ -66,7 +66,7 @@ def compiles(job):
 def replay_of(case, choices):
     block, engines = engines_for(case, copies_past_l2(case.weight_bytes))
     use(choices)
-    replay = Replay([functools.partial(engine._run, block.x) for engine in engines])
+    replay = Replay([lambda engine=engine: engine._run([block.x])[0] for engine in engines])
     checked_error(case, replay.result[-16:], block.reference(block.x[-16:]))
     return replay
 

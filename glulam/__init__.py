@@ -1,59 +1,12 @@
 """TensorRT-LLM-style model layers, on TensorRT, on Triton and in plain PyTorch."""
 
-from glulam import _utils as _utils
-from glulam import errors, functional, layers, logger, mapping, network, ops, quantization, runtime
-from glulam import testing as testing
-from glulam._version import __version__
-from glulam.backends.tensorrt.api import str_dtype_to_trt
-from glulam.builder import Builder, BuilderConfig
-from glulam.building import build
-from glulam.checkpoint import accelerate, load_mlp, save_checkpoint
-from glulam.distributed.mpi import mpi_rank, mpi_world_size
-from glulam.distributed.watchdog import set_timeout
-from glulam.functional import Tensor, constant, register_activation
-from glulam.graph.network import Network, default_net, default_trtnet, net_guard
-from glulam.mapping import Mapping
-from glulam.module import Module
-from glulam.parameter import Parameter
-from glulam.quantization import functional as _quantization_functional  # noqa: F401
-from glulam.quantization import layers as _quantization_layers  # noqa: F401
-from glulam.runtime import Engine, load_engine
-from glulam.transforms.quantize import quantize_model
-from glulam.transforms.shard import shard
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Builder",
-    "BuilderConfig",
-    "Engine",
-    "Mapping",
-    "Module",
-    "Network",
-    "Parameter",
-    "Tensor",
-    "__version__",
-    "accelerate",
-    "build",
-    "constant",
-    "default_net",
-    "default_trtnet",
-    "errors",
-    "functional",
-    "layers",
-    "load_engine",
-    "load_mlp",
-    "logger",
-    "mapping",
-    "mpi_rank",
-    "mpi_world_size",
-    "net_guard",
-    "network",
-    "ops",
-    "quantization",
-    "quantize_model",
-    "register_activation",
-    "runtime",
-    "save_checkpoint",
-    "set_timeout",
-    "shard",
-    "str_dtype_to_trt",
-]
+from glulam import _lazy
+from glulam import distributed as _distributed  # noqa: F401 (under mpirun, a failure ends the job)
+from glulam._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from glulam._exports import *  # noqa: F403
+else:  # on first use, so that `glulam --help` does not wait for torch
+    __getattr__, __dir__ = _lazy.attributes(__name__, "glulam._exports")

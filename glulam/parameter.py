@@ -10,7 +10,7 @@ import torch
 
 from glulam.dtypes import FLOATS, DTypeLike, as_dtype, as_tensor, dtype_name
 from glulam.errors import ArgumentError
-from glulam.functional.tensor import Tensor, _lift
+from glulam.functional.tensor import Tensor, lift
 from glulam.graph.network import current
 from glulam.quantization.formats import NAN_BYTE
 
@@ -51,7 +51,7 @@ class Parameter(torch.nn.Parameter):
 
         It takes numpy or torch data of the same shape, and keeps a copy.
         """
-        return self if current.network is None else _lift(self, current.network)
+        return self if current.network is None else lift(self, current.network)
 
     @value.setter
     def value(self, value: Any) -> None:
@@ -67,7 +67,7 @@ class Parameter(torch.nn.Parameter):
                 f"this data reaches {data.nan_to_num(0, 0, 0).abs().max().item():.6g}, which "
                 "float16 cannot hold; give the layer bfloat16 or float32"
             )
-        self._adopt(kept)
+        self.adopt(kept)
 
     @property
     def raw_value(self) -> torch.Tensor:
@@ -88,7 +88,7 @@ class Parameter(torch.nn.Parameter):
             )
         return self.dtype
 
-    def _adopt(self, data: torch.Tensor) -> None:
+    def adopt(self, data: torch.Tensor) -> None:
         """Take `data` as the value, without a copy where its dtype is right."""
         data = data.to(self._dtype_for(data))
         if self.is_meta or data.is_meta:
@@ -101,7 +101,7 @@ class Parameter(torch.nn.Parameter):
         self._dtype_for(data)
         return data
 
-    def _read(self) -> torch.Tensor:
+    def read(self) -> torch.Tensor:
         """The value that goes into an engine."""
         return self
 
@@ -153,7 +153,7 @@ class QuantizedWeight(Parameter):
         return super()._dtype_for(data) if data.shape != self.shape else data.dtype
 
     def _prepare_for(self, data: torch.Tensor) -> torch.Tensor:
-        self._adopt(torch.empty_like(self.data, dtype=self._dtype_for(data)))
+        self.adopt(torch.empty_like(self.data, dtype=self._dtype_for(data)))
         return data
 
 
@@ -175,7 +175,7 @@ class Scale(Parameter):
     def _prepare_for(self, data: torch.Tensor) -> torch.Tensor:
         return data.to(self._dtype_for(data))
 
-    def _read(self) -> torch.Tensor:
+    def read(self) -> torch.Tensor:
         data = self.data
         unset = data == NAN_BYTE if data.dtype == torch.uint8 else data.isnan()
         if data.numel() and unset.all():
@@ -193,7 +193,7 @@ class Scale(Parameter):
 
     def checked(self) -> torch.Tensor:
         """The scale for an eager call. It is looked at once, since that waits for the GPU."""
-        return self if torch.compiler.is_compiling() or self.verified else self._read()
+        return self if torch.compiler.is_compiling() or self.verified else self.read()
 
     def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         moved = _moved(self.data, convert)
@@ -205,3 +205,9 @@ class Scale(Parameter):
 
 def _fill_unset(data: torch.Tensor) -> torch.Tensor:
     return data.fill_(NAN_BYTE if data.dtype == torch.uint8 else math.nan)
+
+
+def check_finite(name: str, weight: torch.Tensor) -> None:
+    if weight.is_meta or not torch.stack(weight.detach().aminmax()).isfinite().all():
+        fault = "is on the meta device" if weight.is_meta else "is not finite"
+        raise ArgumentError(f"the weight of {name} {fault}; load real weights")

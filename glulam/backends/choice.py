@@ -1,23 +1,16 @@
-"""Choosing a backend, and making its program from a graph or a plan."""
+"""Choosing a backend, and finding the interpreter of one."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
 
 import torch
 
 from glulam import logger
 from glulam.backends.interpreter import Interpreter
-from glulam.backends.plan import MARKER, read_plan
-from glulam.backends.program import Description, Program
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.build import runs_here
-from glulam.backends.tensorrt.program import TensorRTProgram
-from glulam.errors import EngineError, installed, require, unknown
-from glulam.graph.freeze import freeze
-from glulam.graph.node import Graph
-from glulam.graph.ports import Port
+from glulam.errors import installed, require, unknown
 
 BACKENDS = ("tensorrt", "triton", "torch")
 
@@ -39,24 +32,10 @@ def choose_backend(name: str) -> str:
     return chosen
 
 
-def _interpreter(backend: str) -> type[Interpreter]:
+def interpreter_for(backend: str) -> type[Interpreter]:
+    """The program of the torch or the Triton backend."""
     if backend == "torch":
         return Interpreter
     require("triton", "the Triton backend")
     cls: type[Interpreter] = importlib.import_module("glulam.backends.triton.program").TritonProgram
     return cls
-
-
-def interpret(backend: str, graph: Graph, inputs: Sequence[Port]) -> Program:
-    """A snapshot of `graph` on the torch or the Triton backend."""
-    return _interpreter(backend)(freeze(graph), inputs)
-
-
-def load_program(plan: bytes, description: Description | None = None) -> Program:
-    """The program in a plan. Given its description, a TensorRT plan loads with no GPU."""
-    if not plan.startswith(MARKER):
-        return TensorRTProgram(plan, description)
-    backend, graph, inputs = read_plan(plan)
-    if backend not in ("triton", "torch"):
-        raise EngineError(f"the engine is for an unknown backend, {backend!r}; upgrade glulam")
-    return _interpreter(backend)(graph, inputs)

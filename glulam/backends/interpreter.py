@@ -8,27 +8,35 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from glulam.backends.plan import write_plan
 from glulam.backends.program import Description, Program, Step
-from glulam.graph.compute import COMPUTE
-from glulam.graph.node import COLLECTIVES, Graph, Node
+from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port
-from glulam.graph.rules import Spec
+from glulam.graph.shapes import Spec, bind, dims_in
+
+_SETTING = Node("setting", (), {}, [])
+"""An input of the calls that need the device, or the lengths of the named axes."""
 
 
 class Call(NamedTuple):
-    """`function(*inputs)` gives `outputs`: one tensor, or a tuple where there are several."""
+    """`function(*inputs)` computes `nodes` and gives `outputs`: one, or a tuple of several."""
 
     function: Callable[..., Any]
     inputs: tuple[Node | None, ...]
     outputs: tuple[Node, ...]
-    step: Step
+    nodes: tuple[Node, ...]
+    kernel: str
 
     @staticmethod
     def in_torch(node: Node) -> Call:
-        kernel = "MPI on the CPU, NCCL on a GPU" if node.op in COLLECTIVES else "torch"
-        function = partial(COMPUTE[node.op], **node.attrs)
-        return Call(function, node.inputs, (node,), Step.of([node], kernel))
+        kernel = "MPI on the CPU, NCCL on a GPU" if "group" in node.attrs else "torch"
+        if node.inputs and not dims_in(node.attrs):
+            return Call(partial(node.compute, **node.attrs), node.inputs, (node,), (node,), kernel)
+
+        def function(setting: tuple[torch.device, dict[str, int]], *operands: Any) -> Any:
+            with setting[0]:
+                return node.compute(*operands, **bind(dict(node.attrs), setting[1]))
+
+        return Call(function, (_SETTING, *node.inputs), (node,), (node,), kernel)
 
 
 class Interpreter(Program):
@@ -37,33 +45,45 @@ class Interpreter(Program):
     backend: ClassVar[str] = "torch"
 
     def __init__(self, graph: Graph, inputs: Sequence[Port]) -> None:
-        self._graph = graph
+        """`graph` has been through `arrange`."""
+        super().__init__()
+        self.graph = graph
         self._calls = self._schedule()
         self._constants: dict[torch.device, dict[Node | None, Any]] = {}
         last_use = {x: index for index, call in enumerate(self._calls) for x in call.inputs if x}
+        self._needs_setting = _SETTING in last_use
         self._spent: list[list[Node]] = [[] for _ in self._calls]
         for node, index in last_use.items():
             if node not in graph.outputs.values():
                 self._spent[index].append(node)
-        steps = [call.step for call in self._calls]
+        shown = (call for call in self._calls if call.nodes[0].op != "result")
+        steps = [Step.of(call.nodes, call.kernel) for call in shown]
         self.description = Description.of(self.backend, graph, inputs, steps)
 
-    def _schedule(self) -> list[Call]:
-        return [Call.in_torch(node) for node in self._graph.nodes if node.inputs]
+    @staticmethod
+    def arrange(graph: Graph) -> Graph:
+        """The graph in the form that this backend runs best. Twice is the same as once."""
+        return graph
 
-    def serialize(self) -> bytes:
-        return write_plan(self.backend, self._graph, self.description.inputs)
+    def _schedule(self) -> list[Call]:
+        return [Call.in_torch(node) for node in self.graph.nodes if node.is_computed]
 
     def device(self) -> torch.device | None:
-        return None
+        return next((x.device for x in self._state.values()), None)
 
     def output_specs(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Spec]:
-        return self._graph.output_specs(shapes)
+        return self.graph.output_specs(shapes)
 
-    def _constants_on(self, device: torch.device) -> dict[Node | None, Any]:
+    def _place(self, value: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return value.to(device)
+
+    def _held_on(self, device: torch.device) -> dict[Node | None, Any]:
+        """The constants and the state."""
         if device not in self._constants:
-            nodes = [node for node in self._graph.nodes if node.op == "constant"]
-            self._constants[device] = {None: None} | {n: n.attrs["value"].to(device) for n in nodes}
+            nodes = [node for node in self.graph.nodes if node.op == "constant"]
+            held = {node: self._place(node.attrs["value"], device) for node in nodes}
+            held |= {self.graph.state[name]: x for name, x in self.state_on(device).items()}
+            self._constants[device] = {None: None} | held
         return self._constants[device]
 
     def run(
@@ -71,24 +91,28 @@ class Interpreter(Program):
     ) -> dict[str, torch.Tensor]:
         tensors = [*inputs.values(), *(outputs or {}).values()]
         device = tensors[0].device if tensors else torch.device("cpu")
-        values = self._constants_on(device) | {self._graph.inputs[k]: x for k, x in inputs.items()}
+        given = self._held_on(device) | {self.graph.inputs[k]: x for k, x in inputs.items()}
+        values = dict(given)
+        if self._needs_setting:
+            values[_SETTING] = device, self.graph.axes({k: x.shape for k, x in inputs.items()})
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             for call, spent in zip(self._calls, self._spent, strict=True):
                 result = call.function(*(values[x] for x in call.inputs))
-                values.update(zip(call.outputs, _as_tuple(result), strict=True))
+                several = len(call.outputs) > 1
+                values.update(zip(call.outputs, result if several else [result], strict=True))
                 for node in spent:
                     del values[node]
-            results = {name: (node, values[node]) for name, node in self._graph.outputs.items()}
-            if outputs is not None:
-                return {name: outputs[name].copy_(y) for name, (_, y) in results.items()}
-            return {
-                name: y if node.op in _FRESH else y.clone() for name, (node, y) in results.items()
-            }
+            results = _owned({k: values[node] for k, node in self.graph.outputs.items()}, given)
+            if outputs is None:
+                return results
+            return {name: outputs[name].copy_(y) for name, y in results.items()}
 
 
-_FRESH = ("linear", "matmul", "allreduce")
-"""Ops whose result never shares memory with an input or a weight."""
-
-
-def _as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
-    return result if isinstance(result, tuple) else (result,)
+def _owned(results: dict[str, torch.Tensor], given: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
+    """The results, with a copy of each that is a view of an input, a weight or another result."""
+    taken = {x.untyped_storage() for x in given.values() if x is not None}
+    for name, y in results.items():
+        if y.untyped_storage() in taken or y.untyped_storage().nbytes() != y.nbytes:
+            results[name] = y.clone(memory_format=torch.contiguous_format)
+        taken.add(y.untyped_storage())
+    return results

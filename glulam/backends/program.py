@@ -1,4 +1,4 @@
-"""What every backend gives: a program that can be described, run and stored."""
+"""What every backend gives: a program that can be described and run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port
-from glulam.graph.rules import Spec
+from glulam.graph.shapes import Spec, unnamed
 
 
 class Step(NamedTuple):
@@ -47,25 +47,29 @@ _OPERATIONS = {"pointwise": "elementwise", "scale": "quantize"}
 class Description:
     """All that is known of a program without a GPU.
 
-    `groups` are the groups of ranks that its collectives need. In a `tokenwise` program each row
-    of the input is computed alone.
+    `groups` are the groups of ranks that its collectives need, and `state` is what it keeps from
+    one call to the next.
     """
 
     backend: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     groups: tuple[tuple[int, ...], ...] = ()
-    tokenwise: bool = False
     steps: tuple[Step, ...] = ()
+    state: tuple[Port, ...] = ()
 
     @staticmethod
     def of(
         backend: str, graph: Graph, inputs: Sequence[Port], steps: Sequence[Step]
     ) -> Description:
-        outputs = tuple(Port(name, x.dtype, x.shape) for name, x in graph.outputs.items())
+        outputs, state = ports_of(graph.outputs), ports_of(graph.state)
         return Description(
-            backend, tuple(inputs), outputs, tuple(graph.groups), graph.is_tokenwise(), tuple(steps)
+            backend, tuple(inputs), outputs, tuple(graph.groups), tuple(steps), state
         )
+
+
+def ports_of(nodes: Mapping[str, Node]) -> tuple[Port, ...]:
+    return tuple(Port(name, node.dtype, unnamed(node.shape)) for name, node in nodes.items())
 
 
 class Program(ABC):
@@ -73,14 +77,25 @@ class Program(ABC):
 
     description: Description
 
+    def __init__(self) -> None:
+        self._state: dict[str, torch.Tensor] = {}
+
     @property
     def compiles_each_shape(self) -> bool:
         """Whether every new input shape costs time and memory, so that padding pays."""
         return False
 
-    @abstractmethod
-    def serialize(self) -> bytes:
-        """The plan, from which `load_program` makes this program again."""
+    def state_on(self, device: torch.device) -> dict[str, torch.Tensor]:
+        """The state, which starts as zeros on the device of the first call and stays there."""
+        if not self._state:
+            with torch.inference_mode(False), device:
+                ports = self.description.state
+                self._state = {p.name: torch.zeros(p.shape, dtype=p.dtype) for p in ports}
+        return self._state
+
+    def reset(self) -> None:
+        for tensor in self._state.values():
+            tensor.zero_()
 
     @abstractmethod
     def device(self) -> torch.device | None:
@@ -96,18 +111,24 @@ class Program(ABC):
     ) -> dict[str, torch.Tensor]:
         """Compute on the current stream, into `outputs` if given. The caller checks the tensors."""
 
-    def check(self, port: Port, tensor: object) -> None:
-        """Refuse a tensor that is not of `port`'s dtype, or not on this program's device."""
-        if not isinstance(tensor, torch.Tensor):
-            raise ArgumentError(f"{port.name} must be a torch tensor, not {type(tensor).__name__}")
-        if tensor.dtype != port.dtype:
-            raise ArgumentError(
-                f"{port.name} is {dtype_name(tensor.dtype)}, but the engine was built for "
-                f"{dtype_name(port.dtype)}; cast it, or build again"
-            )
-        device = self.device()
-        if device is not None and tensor.device != device:
-            raise ArgumentError(
-                f"{port.name} is on {tensor.device}, but this {self.description.backend} engine "
-                f"runs on {device}; move it with .to({str(device)!r})"
-            )
+    def check(self, ports: Sequence[Port], tensors: Mapping[str, object]) -> None:
+        """Refuse tensors that are not of their ports' dtypes, or not on this program's device."""
+        device, devices = self.device(), {}
+        for port in ports:
+            name, x = port.name, tensors[port.name]
+            if not isinstance(x, torch.Tensor):
+                raise ArgumentError(f"{name} must be a torch tensor, not {type(x).__name__}")
+            if x.dtype != port.dtype:
+                raise ArgumentError(
+                    f"{name} is {dtype_name(x.dtype)}, but the engine was built for "
+                    f"{dtype_name(port.dtype)}; cast it, or build again"
+                )
+            if device is not None and x.device != device:
+                raise ArgumentError(
+                    f"{name} is on {x.device}, but this {self.description.backend} engine "
+                    f"runs on {device}; move it with .to({str(device)!r})"
+                )
+            devices[name] = x.device
+        if len(set(devices.values())) > 1:
+            places = ", ".join(f"{name} on {device}" for name, device in devices.items())
+            raise ArgumentError(f"all tensors must be on one device, not {places}")

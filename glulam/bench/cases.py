@@ -62,7 +62,7 @@ class Block(NamedTuple):
 
     def reference(self, x: torch.Tensor) -> torch.Tensor:
         """The unquantized result in float32."""
-        fc, gate, proj = (m.weight.float() for m in self.exact._linears().values())
+        fc, gate, proj = (m.weight.float() for m in self.exact.named_linears().values())
         return (torch.nn.functional.silu(x.float() @ fc.T) * (x.float() @ gate.T)) @ proj.T
 
 
@@ -75,7 +75,7 @@ def make_block(case: Case, device: torch.device) -> Block:
 
     with torch.device("meta"):
         exact = GatedMLP(case.hidden, case.ffn, "silu", bias=False, dtype=FLOAT)
-    for linear in exact.requires_grad_(False)._linears().values():
+    for linear in exact.requires_grad_(False).named_linears().values():
         linear.weight.value = normal(
             linear.out_features, linear.in_features, linear.in_features**-0.5
         )

@@ -12,15 +12,15 @@ from functools import partial
 import torch
 
 from glulam import logger
-from glulam.backends.choice import load_program
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.build import runs_here
 from glulam.bench.cases import FLOAT, Block, Case, make_block
 from glulam.bench.peers import peer_weights, peers_for
 from glulam.bench.timing import Card, Replay, copies_past_l2, time_in_turns
-from glulam.building import build
+from glulam.builder import build
 from glulam.errors import EngineError
 from glulam.runtime.engine import Engine
+from glulam.runtime.storage.plan import load_program, serialize
 
 OURS = ("triton", "tensorrt")
 
@@ -73,7 +73,8 @@ def _another(engine: Engine, block: Block) -> Engine:
     if engine.backend != "tensorrt":
         return build(block.layer, engine.max_tokens, engine.backend)
     program = engine._program
-    return Engine(load_program(program.serialize(), program.description), engine.mapping)
+    copy = load_program(serialize(program), program.description)
+    return Engine(copy, engine.mapping, signature=engine._signature)
 
 
 def _compile(skip: Collection[str], case: Case) -> None:

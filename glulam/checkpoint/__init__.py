@@ -1,8 +1,15 @@
-"""Checkpoints as they are published, and the transformers models that they hold."""
+"""Reading and writing checkpoints as they are published."""
 
+from typing import TYPE_CHECKING
+
+from glulam import _lazy
 from glulam.checkpoint.files import HubUnreachableError
 from glulam.checkpoint.load import load_mlp
 from glulam.checkpoint.save import save_checkpoint
-from glulam.hf.swap import accelerate
+
+if TYPE_CHECKING:
+    from glulam.hf.swap import accelerate
+else:  # its released import path
+    __getattr__, __dir__ = _lazy.attributes(__name__, "glulam.hf.swap")
 
 __all__ = ["HubUnreachableError", "accelerate", "load_mlp", "save_checkpoint"]

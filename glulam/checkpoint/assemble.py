@@ -1,44 +1,14 @@
-"""From an MLP's tensors, wherever they are, to one rank's layer."""
+"""Matching a checkpoint's tensors with a linear's parameters."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any
-
-import torch
+from dataclasses import replace
 
 from glulam.checkpoint.tensors import Stored
 from glulam.dtypes import FLOATS, dtype_name
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.layers.mlp import MLP, GatedMLP
 from glulam.layers.sharded import ShardedLinear
-from glulam.mapping import Mapping
 from glulam.parameter import Scale
-from glulam.quantization.schemes import Scheme
-from glulam.transforms.rebuild import Unit
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """An MLP without its weights. `schemes` has an entry for each linear, by its name."""
-
-    hidden_size: int
-    ffn_hidden_size: int
-    hidden_act: str
-    bias: bool
-    dtype: torch.dtype
-    schemes: dict[str, Scheme | None]
-    options: dict[str, Any] = field(default_factory=dict)
-
-    def empty(self, mapping: Mapping | None = None) -> MLP:
-        """One rank's layer, on the meta device."""
-        cls = GatedMLP if "gate" in self.schemes else MLP
-        sizes = self.hidden_size, self.ffn_hidden_size
-        with torch.device("meta"):
-            mlp = cls(*sizes, self.hidden_act, self.bias, self.dtype, **self.options)
-        for name, linear in Unit.of(mlp).variants(self.schemes, mapping).items():
-            setattr(mlp, name, linear)
-        return mlp
 
 
 def claim(
@@ -87,4 +57,4 @@ def finish(linear: ShardedLinear, names: dict[str, str]) -> None:
             except ArgumentError as error:
                 raise CheckpointError(f"{names[name]} must be finite and positive") from error
     if linear.scheme:
-        linear.weight._adopt(linear._codes().detach())
+        linear.weight.adopt(linear.stored_tensors()["weight"])

@@ -6,16 +6,17 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from glulam.errors import ArgumentError, CheckpointError, require
+from glulam.safe_folder import CONFIG as CONFIG
+from glulam.safe_folder import current, locked
 
 Location: TypeAlias = str | os.PathLike[str]
 Config: TypeAlias = dict[str, Any]
 
-CONFIG = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PROBE_SECONDS = 10
 
@@ -32,6 +33,15 @@ def naming(location: Location) -> Iterator[None]:
     except CheckpointError as error:
         error.layer = os.fspath(location)
         raise
+
+
+@contextmanager
+def reading(location: Location) -> Iterator[Files]:
+    """A checkpoint's files, which no save replaces until the block ends."""
+    with naming(location):
+        files = Files(location)
+        with locked(files.folder) if files.folder else nullcontext():
+            yield files
 
 
 def size_in(config: Config, key: str) -> int | None:
@@ -86,7 +96,7 @@ class Files:
     def find(self, name: str) -> Path | None:
         """Where the file is on this machine, once fetched. None if the checkpoint has none."""
         if self.folder:
-            return self.folder / name if (self.folder / name).is_file() else None
+            return path if (path := current(self.folder, name)).is_file() else None
         if self.offline:
             cached = self._hub.try_to_load_from_cache(self.name, name)
             return Path(cached) if isinstance(cached, str) else None

@@ -6,18 +6,17 @@ from collections.abc import Iterable
 
 import torch
 
-from glulam.checkpoint.assemble import Blueprint, claim, finish
+from glulam.checkpoint.assemble import claim, finish
 from glulam.checkpoint.families import family_of, refuse_strangers, text_config
 from glulam.checkpoint.files import Config, Files, size_in
 from glulam.checkpoint.quantized import MODELOPT_CONFIG, modelopt, quantization_of
 from glulam.checkpoint.tensors import Stored, Tensors
 from glulam.dtypes import DTYPES, FLOATS
 from glulam.errors import CheckpointError
-from glulam.layers.mlp import MLP
+from glulam.layers.mlp import MLP, MLPConfig
 from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE
 from glulam.mapping import Mapping
 from glulam.quantization.schemes import Scheme
-from glulam.transforms import parts
 
 
 class HuggingFaceCheckpoint:
@@ -44,13 +43,15 @@ class HuggingFaceCheckpoint:
         refuse_strangers(block, self._family.strangers(inside))
         schemes = {name: self._scheme(path) for name, path in paths.items()}
         unclaimed = self._stored(paths.values())
-        blueprint = self._blueprint(paths, unclaimed, schemes, dtype)
+        described = self._mlp_config(paths, unclaimed, schemes, dtype)
         names = {name: self._names(path) for name, path in paths.items()}
-        whole = {n: claim(x, names[n], unclaimed) for n, x in blueprint.empty()._linears().items()}
+        whole = {
+            n: claim(x, names[n], unclaimed) for n, x in described.empty().named_linears().items()
+        }
         refuse_strangers(block, unclaimed)
-        mlp = blueprint.empty(mapping)
-        for name, linear in mlp._linears().items():
-            parts.take(linear, whole[name], mapping.tp_rank if mapping else 0)
+        mlp = described.empty(mapping)
+        for name, linear in mlp.named_linears().items():
+            linear.load_whole(whole[name], mapping.tp_rank if mapping else 0)
             finish(linear, names[name])
         return mlp
 
@@ -75,13 +76,13 @@ class HuggingFaceCheckpoint:
         turn = self._family.transposed
         return {name: x.t() if turn and len(x.shape) == 2 else x for name, x in found.items()}
 
-    def _blueprint(
+    def _mlp_config(
         self,
         paths: dict[str, str],
         stored: dict[str, Stored],
         schemes: dict[str, Scheme | None],
         dtype: torch.dtype | None,
-    ) -> Blueprint:
+    ) -> MLPConfig:
         family, config = self._family, self._config
         proj = stored.get(f"{paths['proj']}.weight")
         if proj is None or len(proj.shape) != 2:
@@ -89,7 +90,7 @@ class HuggingFaceCheckpoint:
         bias = config.get(family.bias, False) if isinstance(family.bias, str) else family.bias
         if bias not in (True, False):
             raise CheckpointError(f"{family.bias} must be true or false, not {bias!r}")
-        return Blueprint(
+        return MLPConfig(
             size_in(config, family.hidden_key) or proj.shape[0],
             size_in(config, family.ffn_key) or proj.shape[1],
             self._hidden_act,

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from glulam.checkpoint.files import Files, Location, naming
+from glulam.checkpoint.files import Files, Location, reading
 from glulam.checkpoint.huggingface import HuggingFaceCheckpoint
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
-from glulam.runtime.config import FORMAT as ENGINE_FORMAT
+from glulam.runtime.storage.config import FORMAT as ENGINE_FORMAT
 
 
 def load_mlp(
@@ -24,13 +24,12 @@ def load_mlp(
     kept = None if dtype is None else as_float_dtype(dtype)
     if not isinstance(mapping, Mapping | None):
         raise ArgumentError(f"mapping must be a glulam.Mapping, not {mapping!r}")
-    with naming(model):
-        checkpoint = open_checkpoint(model)
+    with reading(model) as files:
+        checkpoint = open_checkpoint(files)
         return checkpoint.read(check_layer(layer, checkpoint.layers), kept, mapping)
 
 
-def open_checkpoint(location: Location) -> HuggingFaceCheckpoint | TensorRTLLMCheckpoint:
-    files = Files(location)
+def open_checkpoint(files: Files) -> HuggingFaceCheckpoint | TensorRTLLMCheckpoint:
     config = files.config()
     if config.get("format") == ENGINE_FORMAT:
         raise CheckpointError("this is a built engine, not a checkpoint; open it with load_engine")

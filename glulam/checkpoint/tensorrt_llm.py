@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from glulam.checkpoint.assemble import Blueprint, claim, finish
+from glulam.checkpoint.assemble import claim, finish
 from glulam.checkpoint.families import refuse_strangers
 from glulam.checkpoint.files import Config, Files, section, size_in
 from glulam.checkpoint.quantized import Quantization, patterns_in
@@ -15,20 +15,21 @@ from glulam.checkpoint.tensors import Stored, read_header
 from glulam.dtypes import FP8, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.functional.registry import is_gated_activation
-from glulam.layers.mlp import MLP
+from glulam.layers.mlp import MLP, MLPConfig
 from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE, ShardedLinear
 from glulam.mapping import Mapping
 from glulam.quantization.schemes import SCHEMES, Scheme
-from glulam.transforms import parts
-
-ALGOS = {name: str(scheme.algo or name.upper()) for name, scheme in SCHEMES.items()}
-"""Each scheme's `quant_algo`."""
 
 PRODUCER = "glulam"
 OPTIONS = "mlp_options"
 """Our own key in the config, for an MLP's `layout`, `glu_interleave_size` and `act_params`."""
 
 _GATED_FAMILIES = ("Llama", "Mistral", "Qwen", "Gemma", "GatedMLP")
+
+
+def algo_of(scheme: Scheme) -> str:
+    """A scheme's `quant_algo`. One that TensorRT-LLM lacks goes by its own name."""
+    return str(scheme.algo or scheme.name.upper())
 
 
 def is_ours(config: Config) -> bool:
@@ -73,17 +74,17 @@ class TensorRTLLMCheckpoint:
         tp_size, tp_rank = (mapping.tp_size, mapping.tp_rank) if mapping else (1, 0)
         ranks = [tp_rank] if tp_size == self.tp_size else range(self.tp_size)
         block, files = self._locate(layer, ranks)
-        blueprint = self._blueprint(block, files[0], dtype)
-        saved = blueprint.empty(Mapping(self.tp_size, tp_size=self.tp_size))
-        mlp = blueprint.empty(mapping)
-        for name, linear in mlp._linears().items():
-            names, source = names_of(f"{block}.{name}", linear.scheme), saved._linears()[name]
+        described = self._mlp_config(block, files[0], dtype)
+        saved = described.empty(Mapping(self.tp_size, tp_size=self.tp_size))
+        mlp = described.empty(mapping)
+        for name, linear in mlp.named_linears().items():
+            names, source = names_of(f"{block}.{name}", linear.scheme), saved.named_linears()[name]
             pieces = [self._claim(source, names, unclaimed) for unclaimed in files]
             if tp_size == self.tp_size:
                 for key, stored in pieces[0].items():
-                    getattr(linear, key)._adopt(stored[:])
+                    getattr(linear, key).adopt(stored[:])
             else:
-                parts.take(linear, _whole(f"{block}.{name}", source, pieces), tp_rank)
+                linear.load_whole(_whole(f"{block}.{name}", source, pieces), tp_rank)
             finish(linear, names)
         refuse_strangers(block, {name for unclaimed in files for name in unclaimed})
         return mlp
@@ -103,9 +104,9 @@ class TensorRTLLMCheckpoint:
             self._headers[rank] = read_header(self._files.path(rank_file(rank)))
         return self._headers[rank]
 
-    def _blueprint(
+    def _mlp_config(
         self, block: str, stored: dict[str, Stored], dtype: torch.dtype | None
-    ) -> Blueprint:
+    ) -> MLPConfig:
         config = self._config
         known = tuple(f"{block}.{name}." for name in ("fc", "gate", "proj"))
         refuse_strangers(block, [name for name in stored if not name.startswith(known)])
@@ -126,11 +127,11 @@ class TensorRTLLMCheckpoint:
         try:
             dtype = dtype or as_float_dtype(config["dtype"])
             act = str(config["hidden_act"])
-            blueprint = Blueprint(hidden_size, ffn_hidden_size, act, bias, dtype, schemes, options)
-            blueprint.empty()
+            described = MLPConfig(hidden_size, ffn_hidden_size, act, bias, dtype, schemes, options)
+            described.empty()
         except (ArgumentError, TypeError) as error:
             raise CheckpointError(f"config.json describes no MLP of ours: {error}") from error
-        return blueprint
+        return described
 
     def _needs_gate(self) -> bool:
         """Whether the config rules out an MLP of two linears, which would hide a lost tensor."""
@@ -159,42 +160,21 @@ def _quantization(settings: Config) -> Quantization:
     algo = settings.get("quant_algo", "NO_QUANT")
     if algo == "NO_QUANT":
         return Quantization()
-    scheme = next((name for name, known in ALGOS.items() if known == algo), None)
-    if scheme is None:
+    known = {algo_of(scheme): name for name, scheme in reversed(SCHEMES.items())}
+    if not isinstance(algo, str) or algo not in known:
         raise CheckpointError(
             f"quant_algo is {algo!r}, which glulam does not read; "
-            f"it reads {', '.join(ALGOS.values())}"
+            f"it reads {', '.join(reversed(known))}"
         )
     for key in ("has_zero_point", "pre_quant_scale", "clamp_val"):
         if settings.get(key):
             raise CheckpointError(f"{key} is {settings[key]}, which glulam does not implement")
-    return Quantization([("*", scheme)], patterns_in(settings, "exclude_modules"))
+    return Quantization([("*", known[algo])], patterns_in(settings, "exclude_modules"))
 
 
 def _whole(path: str, linear: ShardedLinear, pieces: list[dict[str, Stored]]) -> dict[str, object]:
     """The whole layer's tensors from those of every rank. The weight stays in its files."""
-    small = [{name: x[:] for name, x in piece.items() if name != "weight"} for piece in pieces]
     try:
-        whole = parts.join(linear, small)
+        return linear.join_ranks(pieces)
     except ArgumentError as error:
         raise CheckpointError(f"in {path}, {error}") from error
-    return {**whole, "weight": _Joined(linear, [piece["weight"] for piece in pieces])}
-
-
-class _Joined:
-    """A weight that is spread over the ranks' files, and is sliced as if it were whole."""
-
-    def __init__(self, linear: ShardedLinear, pieces: list[Stored]) -> None:
-        split = linear._split
-        self._pieces, self._axis, self._local = pieces, linear._axis, split.local_size
-        places = torch.arange(split.ranks * split.local_size, device="cpu")
-        self._places = split.join(places.chunk(split.ranks), 0)
-
-    def __getitem__(self, index: tuple[slice, slice]) -> torch.Tensor:
-        def read(place: int, length: int) -> torch.Tensor:
-            rank, start = divmod(place, self._local)
-            cut = slice(start, start + length)
-            return self._pieces[rank][(index[0], cut) if self._axis else (cut, index[1])]
-
-        runs = parts.runs(self._places[index[self._axis]], self._local)
-        return torch.cat([read(*run[1:]) for run in runs] or [read(0, 0)], self._axis)

@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 import time
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Container, Sequence
+from typing import Annotated, Any
 
 import typer
 
 from glulam import logger
 from glulam._version import __version__
-from glulam.cli.bench import bench
-from glulam.cli.build import build
-from glulam.cli.check import check
-from glulam.cli.doctor import doctor
-from glulam.cli.inspect import inspect
-from glulam.cli.run import run
-from glulam.distributed import failures, job, mpi
+from glulam.distributed import failures, job
 from glulam.errors import GlulamError
 
 __all__ = ["main"]
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _command in (run, build, check, bench, inspect, doctor):
-    app.command()(_command)
+COMMANDS = {
+    "run": "Load, quantize, shard, build, run and check one layer of a model, or run an engine.",
+    "build": "Build an engine folder from one layer of a checkpoint.",
+    "check": "Quantize every MLP of a model, and print its errors and its perplexity.",
+    "bench": "Time a gated MLP on our backends and on their peers.",
+    "inspect": "Check an engine folder's files, and show its shapes and steps.",
+    "doctor": "Show what this machine has, and what to install.",
+}
+
+
+def application(wanted: Container[str] = COMMANDS) -> typer.Typer:
+    """Only the `wanted` commands are imported, since each of them needs torch."""
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name, summary in COMMANDS.items():
+        module: Any = name in wanted and importlib.import_module(f"glulam.cli.{name}")
+        app.command(name, short_help=summary)(getattr(module, name) if module else lambda: None)
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -37,7 +47,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log each choice.")] = False,
     version: Annotated[
@@ -54,7 +63,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         if job.launched():
-            mpi.library()  # all ranks go on from here together, so they meet a mistake together
+            # All ranks go on from here together, so they meet a mistake together.
+            importlib.import_module("glulam.distributed.mpi").library()
+        app = application(arguments)
         return app(list(arguments) or ["--help"], "glulam", standalone_mode=False) or 0
     except (GlulamError, OSError) as error:
         return _fail(str(error), 1)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from glulam import building
+from glulam import builder
 from glulam.backends.choice import choose_backend
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.progress import reporting
@@ -20,7 +20,7 @@ from glulam.errors import ArgumentError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
 from glulam.runtime import saving
-from glulam.runtime.folder import read_config
+from glulam.runtime.storage.folder import read_config
 from glulam.transforms.shard import shard
 
 
@@ -97,7 +97,7 @@ def write_engine(
             bar = bars.add_task(f"Building rank {rank} for {backend}", total=1)
             with reporting(lambda share: bars.update(bar, completed=share)):
                 part = shard(mlp, Mapping(ranks, rank, tp_size=ranks))
-                draft.add(building.build(part, max_tokens, backend, opt_tokens=opt_tokens))
+                draft.add(builder.build(part, max_tokens, backend, opt_tokens=opt_tokens))
             bars.update(bar, completed=1)
 
         with ThreadPoolExecutor(workers) as pool:  # TensorRT builds without the GIL

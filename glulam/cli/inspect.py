@@ -12,8 +12,9 @@ from glulam.backends.program import Step
 from glulam.cli import output
 from glulam.dtypes import dtype_name
 from glulam.errors import EngineError
-from glulam.graph.rules import spec_of
+from glulam.graph.shapes import spec_of
 from glulam.runtime.loading import verify_files
+from glulam.safe_folder import CONFIG, current
 
 
 def inspect(
@@ -27,18 +28,19 @@ def inspect(
         raise EngineError(f"there is no folder {folder}; make one with `glulam build`")
     config = verify_files(folder)
     if as_json:
-        output.print_json(json.loads(config.encode()))
+        output.print_json(json.loads(current(folder, CONFIG).read_bytes()))
         return
     description, mapping = config.ranks[0].description, config.mapping
-    (x,), (y,) = description.inputs, description.outputs
+    inputs = [f"{dtype_name(x.dtype)} {x.range(0)}" for x in description.inputs]
     output.print_facts(
         {
             "engine": f"{folder}, from glulam {config.glulam_version}",
             "backend": config.tensorrt_version or config.backend,
             "ranks": f"{mapping.world_size} (tp_size {mapping.tp_size})",
             "files": f"{output.sizes([rank.size for rank in config.ranks])}; checksums match",
-            "input": f"{dtype_name(x.dtype)} {x.range(0)}",
-            "output": spec_of(y),
+            "input": ", ".join(inputs),
+            "output": ", ".join(str(spec_of(y)) for y in description.outputs),
+            "state": ", ".join(str(spec_of(x)) for x in description.state) or None,
         }
     )
     output.console().print()

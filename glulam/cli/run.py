@@ -17,7 +17,7 @@ from glulam.cli.trial import Trial
 from glulam.distributed.job import launcher_rank
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
-from glulam.graph.rules import DYNAMIC, spec_of
+from glulam.graph.shapes import DYNAMIC, spec_of
 from glulam.hf.texts import checking_text
 from glulam.layers.mlp import MLP
 from glulam.runtime import load_engine
@@ -83,10 +83,12 @@ def _run_engine(
     folder: Path, input_file: Path | None, tokens: int, repeat: int, as_json: bool
 ) -> torch.Tensor:
     engine = load_engine(folder)
+    if len(engine._inputs) > 1 or not isinstance(engine._signature.result, str):
+        raise ArgumentError(f"{folder} takes or gives several tensors; call it with load_engine")
     if input_file:
         x = read_input(input_file, engine.dtype)
     else:
-        shape = [tokens if length == DYNAMIC else length for length in engine._input.shape]
+        shape = [tokens if length == DYNAMIC else length for length in engine._inputs[0].shape]
         x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(engine.dtype)
     y, device, seconds = execute(engine, x, repeat)
     place = {"backend": engine.backend, "device": device, "ranks": engine.mapping.world_size}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from glulam.checkpoint.files import reading
 from glulam.checkpoint.load import load_mlp, open_checkpoint
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.cli import output
@@ -17,8 +18,8 @@ from glulam.hf.pretrained import Pretrained
 from glulam.hf.texts import Text, calibration_text
 from glulam.layers.mlp import MLP, GatedMLP
 from glulam.quantization.schemes import SCHEMES
-from glulam.runtime.config import is_ours
-from glulam.runtime.folder import CONFIG
+from glulam.runtime.storage.config import is_ours
+from glulam.safe_folder import CONFIG
 from glulam.transforms.quantize import quantize_model
 
 CALIBRATION_TOKENS = 2048
@@ -35,7 +36,8 @@ class Source:
     @cached_property
     def saved_ranks(self) -> int | None:
         """The TP size of a TensorRT-LLM checkpoint, and None for a Hugging Face one."""
-        checkpoint = open_checkpoint(self._model)
+        with reading(self._model) as files:
+            checkpoint = open_checkpoint(files)
         return checkpoint.tp_size if isinstance(checkpoint, TensorRTLLMCheckpoint) else None
 
     @cached_property

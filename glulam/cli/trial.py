@@ -11,7 +11,7 @@ import torch
 
 from glulam.backends.choice import choose_backend
 from glulam.backends.tensorrt import api
-from glulam.building import build
+from glulam.builder import build
 from glulam.cli import output
 from glulam.cli.build import write_engine
 from glulam.cli.execute import Outcome, execute, execute_on_ranks
@@ -24,6 +24,7 @@ from glulam.errors import ArgumentError, EngineError, require
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
 from glulam.runtime import Engine, load_engine
+from glulam.runtime.storage.plan import serialize
 from glulam.testing.compare import limit_for, measure
 from glulam.transforms.shard import shard
 
@@ -111,5 +112,5 @@ class Trial:
         """In a job that the user started, whose hosts may share no folder."""
         mapping = Mapping(self.ranks, mpi.mpi_rank(), tp_size=self.ranks)
         engine = build(shard(mlp, mapping), tokens, backend, opt_tokens=tokens)
-        size = len(engine._program.serialize())
+        size = len(serialize(engine._program))
         return mpi.exchange(tuple(mapping.tp_group), "glulam run", size), engine

@@ -2,5 +2,5 @@
 
 from glulam.distributed import failures, job
 
-if job.launched():
+if job.has_other_ranks():
     failures.install()

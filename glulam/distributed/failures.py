@@ -76,10 +76,6 @@ class _Exit(SystemExit):
         return value
 
 
-def _exit(status: object = None, /) -> NoReturn:
-    raise _Exit(*(() if status is None else (status,)))
-
-
 def _notice(rank: int) -> str:
     return f"glulam-{job_name()}-exit-{rank}"
 
@@ -100,8 +96,17 @@ def has_exited(rank: int) -> bool:
 
 
 def install() -> None:
-    """Make this rank's failures end the job."""
-    previous = sys.excepthook
+    """Make this rank's failures end the job. Both hooks first call what they replace.
+
+    This cannot wait until MPI starts, since `sys.exit(main())` looks `exit` up before that.
+    """
+    previous, previous_exit = sys.excepthook, sys.exit
+
+    def exit(status: Any = None, /) -> NoReturn:
+        try:
+            previous_exit(status)
+        except SystemExit as raised:
+            raise _Exit(*raised.args) from None
 
     def excepthook(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
@@ -111,5 +116,5 @@ def install() -> None:
         finally:
             _fail(f"raised {kind.__name__}: {error}")
 
-    sys.excepthook, sys.exit = excepthook, _exit
+    sys.excepthook, sys.exit = excepthook, exit
     atexit.register(_announce_exit)

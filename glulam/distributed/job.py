@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 _RANK = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+_SIZE = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
@@ -16,6 +17,11 @@ def _first(names: tuple[str, ...]) -> int | None:
 def launched() -> bool:
     """Whether mpirun, mpiexec or srun started this process."""
     return _first(_RANK) is not None
+
+
+def has_other_ranks() -> bool:
+    """Whether this process is in a job, unless the launcher says that it is alone there."""
+    return launched() and _first(_SIZE) != 1
 
 
 def launcher_rank() -> int:

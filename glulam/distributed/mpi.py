@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from glulam.distributed.job import launched, launcher_rank, local_rank
 from glulam.distributed.watchdog import deadline, waiting
-from glulam.errors import DependencyError, ParallelError, require
+from glulam.errors import DependencyError, GlulamError, ParallelError, require
+
+T = TypeVar("T")
 
 _LABEL_BYTES = 128
 
@@ -100,3 +102,17 @@ def exchange(group: tuple[int, ...], what: str, value: Any) -> list[Any]:
     """Every rank's `value`, which is pickled."""
     with collective(group, what) as peers:
         return list(peers.allgather(value))
+
+
+def together(group: tuple[int, ...], what: str, step: Callable[[], T]) -> list[T]:
+    """Every rank's result of `step`. If it raises one of our errors on any rank, all raise that."""
+    result, fault = None, None
+    try:
+        result = step()
+    except GlulamError as error:
+        fault = type(error), f"rank {mpi_rank()}: {error}"
+    results = exchange(group, what, (result, fault))
+    for _, fault in results:
+        if fault:
+            raise fault[0](fault[1])
+    return [result for result, _ in results]

@@ -68,9 +68,10 @@ class Communicator:
         self.group, self.device = group, device
         self._handle = ctypes.c_void_p()
         gpu = socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
-        with mpi.collective(group, "the start of NCCL") as peers, torch.cuda.device(device):
+        with mpi.collective(group, "the start of NCCL") as peers, ExitStack() as stack:
+            stack.enter_context(torch.cuda.device(device))
             if len(set(gpus := peers.allgather(gpu))) < len(group):
-                _share_gpu([host for host, _ in gpus])
+                stack.enter_context(_sharing_gpu([host for host, _ in gpus]))
             identity = _UniqueId()
             if peers.rank == 0:
                 _call("ncclGetUniqueId", ctypes.byref(identity))
@@ -115,17 +116,29 @@ class Communicator:
             _call(function, x.data_ptr(), out.data_ptr(), *options, self._handle, stream)
 
 
-def _share_gpu(hosts: Sequence[str]) -> None:
-    """NCCL refuses two ranks on one GPU of one host, so each rank names a host of its own."""
+@contextmanager
+def _sharing_gpu(hosts: Sequence[str]) -> Iterator[None]:
+    """NCCL refuses two ranks on one GPU of one host, so each rank names a host of its own.
+
+    It reads these variables when it starts, so they need not stay in the user's environment.
+    """
     host = socket.gethostname()
     avoidable = hosts.count(host) <= torch.cuda.device_count()
     (logger.warning if avoidable else logger.info)(
         "ranks share a GPU: collectives go over sockets, which is right but slow"
     )
-    os.environ["NCCL_HOSTID"] = f"{host}-rank{mpi.mpi_rank()}"
+    wanted = {"NCCL_HOSTID": f"{host}-rank{mpi.mpi_rank()}"}
     if set(hosts) == {host}:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        local = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        wanted |= {name: value for name, value in local.items() if name not in os.environ}
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @functools.cache

@@ -64,20 +64,4 @@ def derivative(formula: Formula) -> Formula:
         zero = _where(seed > seed, seed, 0.0)
         return tuple(gradients.get(position, zero) for position in range(formula.arity))
 
-    return _pruned(trace(backward, formula.arity + 1))
-
-
-def _pruned(formula: Formula) -> Formula:
-    """Without the steps that no result needs."""
-    needed = {*range(formula.arity), *formula.results}
-    steps = list(enumerate(formula.steps, formula.arity))
-    for position, (_, operands) in reversed(steps):
-        if position in needed:
-            needed.update(x for x in operands if type(x) is int)
-    moved = {old: new for new, old in enumerate(sorted(needed))}
-    kept = tuple(
-        (op, tuple(moved[x] if type(x) is int else x for x in operands))
-        for position, (op, operands) in steps
-        if position in needed
-    )
-    return Formula(formula.arity, kept, tuple(moved[x] for x in formula.results))
+    return trace(backward, formula.arity + 1).pruned()

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -34,11 +35,23 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 ARITY = {name: 1 if name in _UNARY else 3 if name == "where" else 2 for name in PRIMITIVES}
 
+ROUNDINGS = {torch.float16: "round_float16", torch.bfloat16: "round_bfloat16"}
+"""The steps that stand between two formulas which were composed into one."""
+
+_STEPS = PRIMITIVES | {op: lambda x, to=to: x.to(to).to(x.dtype) for to, op in ROUNDINGS.items()}
+_OPERAND_COUNTS = ARITY | dict.fromkeys(ROUNDINGS.values(), 1)
+
 Operand: TypeAlias = int | float
 """An int is the position of an input or an earlier step; a float is a constant."""
 
 
-@dataclass(frozen=True)
+def _valid(operand: object, position: int) -> bool:
+    if type(operand) is float:
+        return not math.isnan(operand)
+    return type(operand) is int and 0 <= operand < position
+
+
+@dataclass(frozen=True, eq=False)
 class Formula:
     """`arity` inputs, then one value per step; `results` are positions among them."""
 
@@ -48,11 +61,23 @@ class Formula:
 
     def __post_init__(self) -> None:
         for position, (op, operands) in enumerate(self.steps, self.arity):
-            if ARITY.get(op) != len(operands) or not all(_valid(x, position) for x in operands):
+            valid = all(_valid(x, position) for x in operands)
+            if _OPERAND_COUNTS.get(op) != len(operands) or not valid:
                 raise ArgumentError(f"a formula cannot hold the step {op!r} of {operands!r}")
         size = self.arity + len(self.steps)
         if not self.results or not all(type(x) is int and 0 <= x < size for x in self.results):
             raise ArgumentError(f"a formula of {size} values has no result {self.results!r}")
+
+    @cached_property
+    def _text(self) -> str:
+        """What equality goes by: tuples would take the position 1 for the constant 1.0."""
+        return repr(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
     def evaluate(self, table: Mapping[str, Callable[..., Any]], inputs: Sequence[Any]) -> list[Any]:
         """Run the steps with `table`'s version of each primitive."""
@@ -62,14 +87,31 @@ class Formula:
         return [values[position] for position in self.results]
 
     def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = self.evaluate(PRIMITIVES, inputs)[0]
+        result: torch.Tensor = self.evaluate(_STEPS, inputs)[0]
         return result
 
+    def inline(self, *inputs: Term) -> Term:
+        """This formula as part of one that is being traced."""
+        result: Term = self.evaluate({op: partial(inputs[0].step, op) for op in _STEPS}, inputs)[0]
+        return result
 
-def _valid(operand: object, position: int) -> bool:
-    if type(operand) is float:
-        return not math.isnan(operand)
-    return type(operand) is int and 0 <= operand < position
+    def pruned(self) -> Formula:
+        """Without the steps that no result needs."""
+        needed = {*range(self.arity), *self.results}
+        steps = list(enumerate(self.steps, self.arity))
+        for position, (_, operands) in reversed(steps):
+            if position in needed:
+                needed.update(x for x in operands if type(x) is int)
+        moved = {old: new for new, old in enumerate(sorted(needed))}
+        kept = tuple(
+            (op, tuple(moved[x] if type(x) is int else x for x in operands))
+            for position, (op, operands) in steps
+            if position in needed
+        )
+        return Formula(self.arity, kept, tuple(moved[x] for x in self.results))
+
+
+IDENTITY = Formula(1, (), (0,))
 
 
 def _method(op: str, swap: bool = False) -> Callable[..., Term]:
@@ -98,6 +140,11 @@ class Term:
         result = Term(self._tape, self._arity, position)
         result._is_comparison = op in ("gt", "ge")
         return result
+
+    def rounded(self, dtype: torch.dtype) -> Term:
+        """The value that a tensor of `dtype` would hold."""
+        number = self.step("where", self, 1.0, 0.0) if self._is_comparison else self
+        return self.step(ROUNDINGS[dtype], number) if dtype in ROUNDINGS else number
 
     __add__ = __radd__ = _method("add")
     __mul__ = __rmul__ = _method("mul")

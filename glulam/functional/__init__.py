@@ -20,14 +20,18 @@ from glulam.functional.activations import (
     swiglu,
     tanh,
 )
-from glulam.functional.basic import allgather, allreduce, chunk, concat, matmul
+from glulam.functional.collectives import allgather, allreduce
+from glulam.functional.elementwise import cast
+from glulam.functional.indexing import topk
+from glulam.functional.products import linear, matmul
 from glulam.functional.registry import (
     ACT2FN,
     is_gated_activation,
     non_gated_version,
     register_activation,
 )
-from glulam.functional.tensor import Tensor, cast, constant, split
+from glulam.functional.shapes import chunk, concat, permute, split, transpose, view
+from glulam.functional.tensor import Tensor, constant
 
 __all__ = [
     "ACT2FN",
@@ -46,8 +50,10 @@ __all__ = [
     "glu",
     "identity",
     "is_gated_activation",
+    "linear",
     "matmul",
     "non_gated_version",
+    "permute",
     "qgeglu",
     "quick_gelu",
     "register_activation",
@@ -61,4 +67,7 @@ __all__ = [
     "sreglu",
     "swiglu",
     "tanh",
+    "topk",
+    "transpose",
+    "view",
 ]

@@ -1,4 +1,4 @@
-"""Quantizing, dequantizing, and the linear map on either kind of operand."""
+"""Quantizing and dequantizing."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import torch
 
 from glulam.dtypes import FP8, DTypeLike, as_dtype, as_float_dtype, as_tensor, dtype_name
 from glulam.errors import ArgumentError
-from glulam.functional.tensor import Tensor, Value, apply, axis_of, cast, transpose
+from glulam.functional.elementwise import cast
+from glulam.functional.shapes import transpose, view
+from glulam.functional.tensor import Tensor, Value, apply, axis_of
 from glulam.quantization.formats import Format, Quantized
 
 
@@ -17,23 +19,6 @@ def quantize_to(x: Value, format: Format, scale: Value | None = None) -> Quantiz
     if scale is None:
         scale = apply("scale", x, format=format)
     return Quantized(apply("quantize", x, scale, format=format), scale, format)
-
-
-def linear(
-    x: Value | Quantized[Any],
-    weight: Value | Quantized[Any],
-    bias: Value | None,
-    dtype: torch.dtype,
-) -> Any:
-    """x [..., in] times weight [out, in] transposed, plus bias, as `dtype` [..., out]."""
-    x, x_scale, x_format = _parts(x)
-    weight, weight_scale, weight_format = _parts(weight)
-    operands = x, weight, bias, x_scale, weight_scale
-    return apply("linear", *operands, x_format=x_format, weight_format=weight_format, dtype=dtype)
-
-
-def _parts(x: Value | Quantized[Any]) -> tuple[Value, Value | None, Format | None]:
-    return (x.codes, x.scale, x.format) if isinstance(x, Quantized) else (x, None, None)
 
 
 def quantize(input: Value, scale_factor: Any, dtype: DTypeLike, axis: int = -1) -> Any:
@@ -62,7 +47,7 @@ def _along_axis(op: str, x: Value, scale: Any, codes: torch.dtype, axis: int, **
         _check_scale(op, scale)
     if isinstance(scale, torch.Tensor) and isinstance(x, torch.Tensor):
         scale = scale.to(x.device)
-    scale = apply("view", cast(scale, torch.float32), shape=(-1,))
+    scale = view(cast(scale, torch.float32), [-1])
     if scale.shape == (1,):
         return apply(op, x, scale, format=Format(codes), **attrs)
     axis = axis_of(x, axis)
@@ -74,8 +59,7 @@ def _along_axis(op: str, x: Value, scale: Any, codes: torch.dtype, axis: int, **
     if axis == len(x.shape) - 1:
         return apply(op, x, scale, format=Format(codes, columns=1), **attrs)
     if len(x.shape) == 2:
-        column = apply("view", scale, shape=(-1, 1))
-        return apply(op, x, column, format=Format(codes, rows=1), **attrs)
+        return apply(op, x, view(scale, [-1, 1]), format=Format(codes, rows=1), **attrs)
     moved = apply(op, transpose(x, axis, -1), scale, format=Format(codes, columns=1), **attrs)
     return transpose(moved, axis, -1)
 

@@ -11,7 +11,8 @@ from typing import Any
 from glulam.errors import ArgumentError, unknown
 from glulam.formula.gates import GATE_SECOND, GateLayout
 from glulam.formula.tracing import Formula, Term, trace
-from glulam.functional.tensor import Value, apply, pointwise
+from glulam.functional.elementwise import pointwise
+from glulam.functional.tensor import Value, apply
 
 ACT2FN: dict[str, Callable[..., Any]] = {}
 """Activations by name. A gated one takes [..., 2F], whose second half is the gate by default."""

@@ -5,19 +5,19 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from typing import Any, TypeAlias
 
 import torch
 
+from glulam import functional
 from glulam.dtypes import DTypeLike, as_dtype, as_tensor
 from glulam.errors import ArgumentError
-from glulam.formula.tracing import trace
-from glulam.graph.compute import COMPUTE
+from glulam.functional.size import Size, length_of, size_of
 from glulam.graph.network import Network, current, default_net
 from glulam.graph.node import Node
+from glulam.graph.ops import OPS
 from glulam.graph.ports import Port, read_dim_range
-from glulam.graph.rules import DYNAMIC, spec_of
+from glulam.graph.shapes import DYNAMIC, Spec, spec_of
 
 
 def _arithmetic(op: Callable[[Any, Any], Any], swap: bool = False) -> Callable[..., Tensor]:
@@ -25,9 +25,10 @@ def _arithmetic(op: Callable[[Any, Any], Any], swap: bool = False) -> Callable[.
 
     def method(self: Tensor, other: Value | float) -> Tensor:
         if isinstance(other, numbers.Real):
-            return pointwise(lambda x: ordered(x, float(other)), self)
-        other = other if isinstance(other, Tensor | torch.Tensor) else as_tensor(other)
-        return pointwise(ordered, self, other)
+            return functional.elementwise.pointwise(lambda x: ordered(x, float(other)), self)
+        if not isinstance(other, Tensor | torch.Tensor):
+            other = other.as_tensor() if isinstance(other, Size) else as_tensor(other)
+        return functional.elementwise.pointwise(ordered, self, other)
 
     return method
 
@@ -51,21 +52,26 @@ class Tensor:
         *,
         trt_tensor: Any = None,
     ) -> None:
-        self.network = default_net()
+        self.network = network = default_net()
         self.name = name
         if trt_tensor is not None:
-            self.network._tensorrt()
-            dtype, shape = as_dtype(trt_tensor.dtype), tuple(trt_tensor.shape)
-            self._node = Node("foreign", (), {"trt_tensor": trt_tensor}, dtype, shape)
-            if dim_range is not None:
-                ranges = read_dim_range(shape, dim_range)
-                self.network._ports.append(Port(trt_tensor.name, dtype, shape, ranges))
-            return
-        if name is None or shape is None or min(shape, default=0) < DYNAMIC:
+            name, dtype, shape = trt_tensor.name, trt_tensor.dtype, trt_tensor.shape
+        if name is None or shape is None or min(map(int, shape), default=0) < DYNAMIC:
             raise ArgumentError(f"an input needs a name and a shape, not {name!r} and {shape!r}")
         shape = tuple(map(int, shape))
-        port = Port(name, as_dtype(dtype), shape, read_dim_range(shape, dim_range))
-        self._node = self.network._add_input(port)
+        ranges = read_dim_range(shape, dim_range)
+        names = zip(
+            dim_range or [f"{name}.{axis}" for axis in range(len(shape))], shape, strict=True
+        )
+        axes = tuple(network._new_axis(str(axis)) for axis, length in names if length == DYNAMIC)
+        port = Port(name, as_dtype(dtype), shape, ranges, axes)
+        if trt_tensor is None:
+            self._node = network._add_input(port)
+            return
+        self._node = Node("foreign", (), {"trt_tensor": trt_tensor}, port.spec)
+        network._trt_tensor(self._node)  # its axes can be asked for from now on
+        if dim_range is not None:
+            network._ports.append(port)
 
     @staticmethod
     def _of(node: Node, network: Network) -> Tensor:
@@ -79,7 +85,8 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._node.shape
+        """A dynamic length equals -1, but gives the real one to views and arithmetic."""
+        return tuple(size_of(length, self.network) for length in self._node.shape)
 
     @property
     def trt_tensor(self) -> Any:
@@ -105,21 +112,22 @@ class Tensor:
         return DYNAMIC in self.shape if dim is None else self.size(dim) == DYNAMIC
 
     def cast(self, dtype: DTypeLike) -> Tensor:
-        return cast(self, dtype)
+        return functional.cast(self, dtype)
 
-    def view(self, shape: Sequence[int]) -> Tensor:
-        """The same values in another shape. 0 keeps an axis's length; -1 takes what is left."""
-        return apply("view", self, shape=tuple(shape))
+    def view(self, shape: Any, *more: Any) -> Tensor:
+        """`functional.view`, with the lengths in a list or, as in torch, one by one."""
+        if isinstance(shape, Sequence):
+            return functional.view(self, shape, *more)
+        return functional.view(self, [shape, *more], zero_is_placeholder=False)
 
-    def permute(self, dims: Sequence[int]) -> Tensor:
-        axes = tuple(axis_of(self, dim) for dim in dims)
-        return apply("permute", self, axes=axes)
+    def permute(self, dims: Any, *more: int) -> Tensor:
+        return functional.permute(self, [dims, *more] if isinstance(dims, int) else dims)
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
-        return transpose(self, dim0, dim1)
+        return functional.transpose(self, dim0, dim1)
 
     def split(self, split_size_or_sections: int | Sequence[int], dim: int = 0) -> list[Tensor]:
-        return split(self, split_size_or_sections, dim)
+        return functional.split(self, split_size_or_sections, dim)
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, swap=True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, swap=True)
@@ -134,7 +142,7 @@ class Tensor:
         raise ArgumentError("a network's Tensor has no value yet, so code cannot branch on it")
 
     def __repr__(self) -> str:
-        return f"Tensor({self.name or self._node.op}: {spec_of(self)})"
+        return f"Tensor({self.name or self._node.op}: {Spec(self.dtype, self.shape)})"
 
     @classmethod
     def __torch_function__(
@@ -154,42 +162,39 @@ Value: TypeAlias = Tensor | torch.Tensor
 def constant(value: Any) -> Any:
     """A copy of numpy or torch data: a `Tensor` inside `net_guard`, and a torch tensor outside."""
     data = as_tensor(value)
-    return data.clone() if current.network is None else _lift(data, current.network)
+    return data.clone() if current.network is None else lift(data, current.network)
 
 
-def _lift(value: torch.Tensor, network: Network) -> Tensor:
+def lift(value: torch.Tensor, network: Network) -> Tensor:
+    """Data as a tensor of `network`. A parameter's value is taken, and checked, at the build."""
     if not isinstance(value, torch.nn.Parameter):  # its owner may write to it before the build
         value = value.detach().clone()
-    node = Node.constant(value, network._path)
-    if hasattr(value, "_read"):  # a Parameter: its value is taken, and checked, at build time
-        node = Node(
-            "constant", (), {"value": value, "read": value._read}, *spec_of(node), node.path
-        )
-    return Tensor._of(node, network)
+    attrs = {"value": value, "read": value.read} if hasattr(value, "read") else {"value": value}
+    return Tensor._of(Node("constant", (), attrs, spec_of(value), network._path), network)
 
 
 def apply(op: str, *operands: Value | None, **attrs: Any) -> Any:
-    """Record `op` if an operand is symbolic, and compute it if none is."""
-    symbolic = [x for x in operands if isinstance(x, Tensor)]
-    if not symbolic:
-        return COMPUTE[op](*operands, **attrs)
-    network = symbolic[0].network
-    if any(x.network is not network for x in symbolic):
+    """Record `op` if an operand or a size is symbolic, and compute it if none is."""
+    values = [x for value in attrs.values() for x in (value if type(value) is tuple else [value])]
+    networks = [x.network for x in (*operands, *values) if isinstance(x, Tensor | Size)]
+    if not networks:
+        try:
+            return OPS[op].compute(*operands, **attrs)
+        except (IndexError, RuntimeError):  # a mistake gets the same words as in a network
+            OPS[op].rule(*(None if x is None else spec_of(x) for x in operands), **attrs)
+            raise
+    network = networks[0]
+    if any(other is not network for other in networks):
         raise ArgumentError(f"{op} was given tensors of two networks; use one network's own")
-    tensors = [_lift(x, network) if isinstance(x, torch.Tensor) else x for x in operands]
+    tensors = [lift(x, network) if isinstance(x, torch.Tensor) else x for x in operands]
     nodes = [None if x is None else x._node for x in tensors]
-    return Tensor._of(Node.of(op, nodes, attrs, network._path), network)
-
-
-def pointwise(function: Callable[..., Any], *operands: Value) -> Any:
-    """An elementwise formula of broadcast operands, computed in float32 and rounded once."""
-    for x in operands:
-        if not x.dtype.is_floating_point or x.dtype.itemsize == 1:
-            raise ArgumentError(f"arithmetic needs floats, not {spec_of(x)}; cast it first")
-    dtype = reduce(torch.promote_types, [x.dtype for x in operands])
-    if any(isinstance(x, Tensor) for x in operands):
-        function = trace(function, len(operands))
-    return apply("pointwise", *operands, formula=function, dtype=dtype)
+    node = Node.of(op, nodes, {k: length_of(v) for k, v in attrs.items()}, network._path)
+    if OPS[op].writes:
+        network._add_write(node)
+    if isinstance(node.spec, Spec):
+        return Tensor._of(node, network)
+    results = (Node.of("result", [node], {"index": i}, node.path) for i in range(len(node.spec)))
+    return [Tensor._of(result, network) for result in results]
 
 
 def axis_of(x: Value, dim: int) -> int:
@@ -197,38 +202,3 @@ def axis_of(x: Value, dim: int) -> int:
     if not -len(x.shape) <= dim < len(x.shape):
         raise ArgumentError(f"a tensor of shape {list(x.shape)} has no axis {dim}")
     return dim % len(x.shape)
-
-
-def cast(input: Value, dtype: DTypeLike) -> Any:
-    """`input` in another dtype. FP8 needs a scale, so it comes from `quantize`."""
-    dtype = as_dtype(dtype)
-    if dtype == input.dtype:
-        return input
-    if torch.float8_e4m3fn in (dtype, input.dtype):
-        raise ArgumentError("a cast cannot make or read FP8; use quantize or dequantize")
-    return apply("cast", input, dtype=dtype)
-
-
-def transpose(input: Value, dim0: int, dim1: int) -> Any:
-    """`input` with two axes exchanged."""
-    axes = list(range(len(input.shape)))
-    a, b = axis_of(input, dim0), axis_of(input, dim1)
-    axes[a], axes[b] = b, a
-    return apply("permute", input, axes=tuple(axes))
-
-
-def split(tensor: Value, split_size_or_sections: int | Sequence[int], dim: int = 0) -> list[Any]:
-    """Pieces of a fixed axis: of one size (the last may be shorter), or of the given sizes."""
-    axis = axis_of(tensor, dim)
-    length, sizes = tensor.shape[axis], split_size_or_sections
-    if isinstance(sizes, int):
-        starts = range(0, length, sizes) if sizes > 0 else ()
-        sizes = [min(sizes, length - start) for start in starts]
-    if sum(sizes) != length or min(sizes, default=0) < 0:
-        raise ArgumentError(
-            f"axis {dim} of {list(tensor.shape)} cannot be split by {split_size_or_sections}"
-        )
-    return [
-        apply("slice", tensor, axis=axis, start=sum(sizes[:index]), length=size)
-        for index, size in enumerate(sizes)
-    ]

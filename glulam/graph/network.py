@@ -13,6 +13,7 @@ from glulam.errors import ArgumentError
 from glulam.graph.node import Graph, Node
 from glulam.graph.plugin_config import PluginConfig
 from glulam.graph.ports import Port
+from glulam.graph.shapes import Dim
 
 
 class Network:
@@ -25,6 +26,8 @@ class Network:
         self._own_layers = 0
         self._inputs: dict[str, Node] = {}
         self._outputs: dict[str, Node] = {}
+        self._writes: dict[str, Node] = {}
+        self._axes: set[str] = set()
         self._ports: list[Port] = []
         self._named_parameters: dict[str, torch.Tensor] = {}
         self._paths: dict[torch.nn.Module, str] = {}
@@ -49,7 +52,7 @@ class Network:
         return str(self._graph())
 
     def _graph(self) -> Graph:
-        return Graph(dict(self._inputs), dict(self._outputs))
+        return Graph(dict(self._inputs), dict(self._outputs), dict(self._writes))
 
     def _tensorrt(self) -> Any:
         """The translator behind `trt_network` and `trt_tensor`, made on first use."""
@@ -75,7 +78,8 @@ class Network:
         if self._translator is None:
             return False
         network = self._tensorrt().network
-        ours = self._own_layers, len(self._inputs), len(self._outputs)
+        ends = (len(nodes) + len(self._writes) for nodes in (self._inputs, self._outputs))
+        ours = self._own_layers, *ends
         added = (network.num_layers, network.num_inputs, network.num_outputs) != ours
         return added or any(node.op == "foreign" for node in self._graph().nodes)
 
@@ -83,8 +87,27 @@ class Network:
         """What TensorRT-LLM's own tests call in place of `tensor.mark_output`."""
         tensor.mark_output(name, dtype)
 
+    def _new_axis(self, name: str) -> str:
+        """`name`, primed until no axis has it. Axes of Builder's inputs may always differ."""
+        while name in self._axes:
+            name += "'"
+        self._axes.add(name)
+        return name
+
+    def _bounds(self, axis: str) -> set[int]:
+        """The least and the greatest length of a named axis in each profile."""
+        return {
+            length
+            for port in self._ports
+            for bounds in port.ranges
+            for shape in (bounds.min, bounds.max)
+            for length, dim in zip(shape, port.spec.shape, strict=True)
+            if dim == Dim.of(axis)
+        }
+
     def _add_input(self, port: Port) -> Node:
-        node = Node("input", (), {"name": port.name}, port.dtype, port.shape)
+        node = Node("input", (), {"name": port.name}, port.spec)
+        self._axes.update(port.axes)
         self._add(self._inputs, port.name, node)
         self._ports.append(port)
         return node
@@ -92,8 +115,15 @@ class Network:
     def _add_output(self, name: str, node: Node) -> None:
         self._add(self._outputs, name, node)
 
+    def _add_write(self, node: Node) -> None:
+        name = node.operands[0].attrs["name"]
+        if name in self._writes:
+            raise ArgumentError("an engine writes to a cache once in a call; give each use its own")
+        self._add(self._writes, name, node)
+
     def _add(self, table: dict[str, Node], name: str, node: Node) -> None:
-        if not isinstance(name, str) or not name or name in self._inputs or name in self._outputs:
+        taken = self._inputs, self._outputs, self._writes
+        if not isinstance(name, str) or not name or any(name in names for names in taken):
             raise ArgumentError(f"each input and output needs a name of its own, not {name!r}")
         table[name] = node
         if self._translator is not None:

@@ -3,45 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from glulam.graph.rules import RULES, Spec, spec_of
-
-COLLECTIVES = ("allreduce", "allgather")
+from glulam.graph.ops import OPS
+from glulam.graph.shapes import Dim, Shape, Spec, bind, dims_in, spec_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """One op on earlier nodes. `path` names the layer that made it; an absent operand is None."""
+    """One op on earlier nodes. `path` names the layer that made it; an absent operand is None.
+
+    An op with several results has a list for its `spec`, and a "result" node takes each.
+    """
 
     op: str
     inputs: tuple[Node | None, ...]
     attrs: Mapping[str, Any]
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+    spec: Spec | list[Spec]
     path: str = ""
 
     @staticmethod
     def of(op: str, inputs: Sequence[Node | None], attrs: Mapping[str, Any], path: str) -> Node:
         """A node with the dtype and shape that its op's rule gives."""
-        spec = RULES[op](*(x and spec_of(x) for x in inputs), **attrs)
-        return Node(op, tuple(inputs), attrs, *spec, path)
+        return Node(
+            op, tuple(inputs), attrs, _rule(op, [x and x.spec for x in inputs], attrs), path
+        )
 
     @staticmethod
     def constant(value: torch.Tensor, path: str = "") -> Node:
-        return Node("constant", (), {"value": value}, *spec_of(value), path)
+        return Node("constant", (), {"value": value}, spec_of(value), path)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.spec if isinstance(self.spec, Spec) else self.spec[0]).dtype
+
+    @property
+    def shape(self) -> Shape:
+        return (self.spec if isinstance(self.spec, Spec) else self.spec[0]).shape
 
     @property
     def operands(self) -> list[Node]:
         """The inputs that are present."""
         return [x for x in self.inputs if x is not None]
 
+    @property
+    def is_computed(self) -> bool:
+        return self.op in OPS or self.op == "result"
+
+    @property
+    def compute(self) -> Callable[..., Any]:
+        """The op in plain PyTorch, which takes the operands' values and the attributes."""
+        return _pick if self.op == "result" else OPS[self.op].compute
+
     def __repr__(self) -> str:
         return f"<{self.op} {spec_of(self)}>"
+
+
+def _pick(results: Sequence[Any], *, index: int) -> Any:
+    return results[index]
+
+
+def _rule(op: str, specs: Sequence[Any], attrs: Mapping[str, Any]) -> Spec | list[Spec]:
+    if any(isinstance(spec, list) != (op == "result") for spec in specs):
+        raise TypeError(f"{op} cannot take {specs}")
+    return (_pick if op == "result" else OPS[op].rule)(*specs, **attrs)
 
 
 def ancestors(nodes: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
@@ -58,16 +87,33 @@ def ancestors(nodes: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     return list(order)
 
 
+def is_fixed(node: Node, fixed: Container[Node]) -> bool:
+    """Whether `node` can be computed when an engine is built, given the `fixed` ones before it."""
+    if not node.is_computed:
+        return node.op == "constant"
+    varies = "group" in node.attrs or dims_in(node.attrs)
+    return not varies and all(x in fixed for x in node.operands)
+
+
 @dataclass(frozen=True)
 class Graph:
-    """Named inputs and outputs, and through them every node between."""
+    """Named inputs and outputs, and through them every node between.
+
+    `writes` has, for each named state, the node that updates it: its first operand is the state.
+    """
 
     inputs: Mapping[str, Node]
     outputs: Mapping[str, Node]
+    writes: Mapping[str, Node] = field(default_factory=dict)
+
+    @cached_property
+    def state(self) -> dict[str, Node]:
+        return {name: node.operands[0] for name, node in self.writes.items()}
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestors([*self.inputs.values(), *self.outputs.values()])
+        ends = self.inputs, self.state, self.outputs, self.writes
+        return ancestors(node for nodes in ends for node in nodes.values())
 
     @cached_property
     def users(self) -> dict[Node, list[Node | None]]:
@@ -92,7 +138,7 @@ class Graph:
     @property
     def groups(self) -> list[tuple[int, ...]]:
         """The groups of ranks over which collectives run."""
-        return sorted({node.attrs["group"] for node in self.nodes if node.op in COLLECTIVES})
+        return sorted({node.attrs["group"] for node in self.nodes if "group" in node.attrs})
 
     def rewrite(self, replace: Callable[[Node, Node], Node]) -> Graph:
         """A graph with `replace(node, copy)` for each node. The copy has the new operands."""
@@ -102,50 +148,36 @@ class Graph:
             same = inputs == node.inputs
             copy = node if same else Node.of(node.op, inputs, node.attrs, node.path)
             new[node] = replace(node, copy)
-        return Graph(self.inputs, {name: new[node] for name, node in self.outputs.items()})
+        ends = self.inputs, self.outputs, self.writes
+        return Graph(*({name: new[node] for name, node in nodes.items()} for nodes in ends))
+
+    def axes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """The length of each named axis, for inputs of these shapes."""
+        return {
+            str(dim.name): length
+            for name, node in self.inputs.items()
+            for dim, length in zip(node.shape, shapes[name], strict=True)
+            if isinstance(dim, Dim)
+        }
 
     def output_specs(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Spec]:
-        """The outputs' dtypes and shapes, for inputs of these shapes."""
-        specs = {node: Spec(node.dtype, tuple(shapes[name])) for name, node in self.inputs.items()}
+        """The outputs' dtypes and shapes for inputs of these shapes, which every rule checks."""
+        axes = self.axes(shapes)
+        specs: dict[Node, Any] = {}
         for node in self.nodes:
-            if node.op in RULES:
-                specs[node] = RULES[node.op](*(x and specs[x] for x in node.inputs), **node.attrs)
+            if node.is_computed:
+                attrs = bind(dict(node.attrs), axes)
+                specs[node] = _rule(node.op, [x and specs[x] for x in node.inputs], attrs)
             else:
-                specs.setdefault(node, spec_of(node))
+                specs[node] = Spec(node.dtype, bind(node.shape, axes))
         return {name: specs[node] for name, node in self.outputs.items()}
-
-    def is_tokenwise(self) -> bool:
-        """Whether each row along the last axis is computed alone, so rows may be regrouped."""
-        varying = [node for node in self.nodes if node not in self.fixed]
-        ranks = {len(node.shape) for node in varying}
-        return (
-            len(ranks) == 1
-            and not self.fixed.intersection(self.outputs.values())
-            and all(self._keeps_rows(node) for node in varying)
-        )
-
-    def _keeps_rows(self, node: Node) -> bool:
-        fixed = [x in self.fixed for x in node.operands]
-        if node.op in ("linear", "matmul"):
-            return not fixed[0] and fixed[1] and len(node.operands[1].shape) == 2
-        if node.op in ("slice", "concat", "allgather"):
-            return node.attrs["axis"] == len(node.shape) - 1 and not any(fixed)
-        shared = [x.shape[:-1] for x in node.operands if x in self.fixed]
-        return node.op not in ("view", "permute", "foreign") and all(
-            length == 1 for shape in shared for length in shape
-        )
 
     def __str__(self) -> str:
         names = {node: f"%{index}" for index, node in enumerate(self.nodes)}
-        names |= {node: name for name, node in [*self.outputs.items(), *self.inputs.items()]}
+        ends = self.outputs, self.inputs, self.state
+        names |= {node: name for nodes in ends for name, node in nodes.items()}
         return "\n".join(
             f"{names[node]}: {spec_of(node)} = {node.op}"
             f"({', '.join(names[x] for x in node.operands)})  {node.path}".rstrip()
             for node in self.nodes
         )
-
-
-def is_fixed(node: Node, fixed: Container[Node]) -> bool:
-    """Whether `node` can be computed when an engine is built, given the `fixed` ones before it."""
-    varies = node.op in ("input", "foreign", *COLLECTIVES)
-    return not varies and all(x in fixed for x in node.operands)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from glulam.errors import ArgumentError
-from glulam.graph.rules import DYNAMIC
+from glulam.graph.shapes import DYNAMIC, Dim, Spec
 
 
 class ShapeRange(NamedTuple):
@@ -32,12 +32,22 @@ class ShapeRange(NamedTuple):
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. An input has one range for each profile."""
+    """An input, an output or a state. An input has one range for each profile.
+
+    `axes` has a name for each -1 in an input's `shape`. Axes of one name have one length.
+    """
 
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
     ranges: tuple[ShapeRange, ...] = ()
+    axes: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def spec(self) -> Spec:
+        names = iter(self.axes)
+        lengths = (Dim.of(next(names)) if n == DYNAMIC else n for n in self.shape)
+        return Spec(self.dtype, tuple(lengths))
 
     def range(self, profile: int) -> ShapeRange:
         """The range in one profile. An input with a single range has it in all."""
@@ -97,6 +107,7 @@ def choose_profile(inputs: Sequence[Port], shapes: Mapping[str, Sequence[int]]) 
         )
     for profile in range(count_profiles(inputs)):
         if all(port.range(profile).holds(shapes[port.name]) for port in inputs):
+            _check_axes(inputs, shapes)
             return profile
     given = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
     allowed = ", ".join(f"{port.name} {' or '.join(map(str, port.ranges))}" for port in inputs)
@@ -104,3 +115,17 @@ def choose_profile(inputs: Sequence[Port], shapes: Mapping[str, Sequence[int]]) 
         f"{given} is outside the engine's range: {allowed}; run it in pieces, "
         "or build with a wider range"
     )
+
+
+def _check_axes(inputs: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> None:
+    seen: dict[str, tuple[str, int]] = {}
+    for port in inputs:
+        pairs = zip(port.shape, shapes[port.name], strict=True)
+        lengths = [length for declared, length in pairs if declared == DYNAMIC]
+        for axis, length in zip(port.axes, lengths, strict=False):
+            first, wanted = seen.setdefault(axis, (port.name, length))
+            if length != wanted:
+                raise ArgumentError(
+                    f"the axis {axis!r} is {wanted} long in {first} and {length} in {port.name}; "
+                    "axes that may differ need Dims of their own"
+                )

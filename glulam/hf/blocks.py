@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from glulam.checkpoint.assemble import Blueprint
 from glulam.checkpoint.families import Family, family_of, refuse_strangers, text_config
 from glulam.dtypes import FLOATS, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.layers.mlp import MLP
+from glulam.layers.mlp import MLP, MLPConfig
+from glulam.parameter import check_finite
 from glulam.transforms.calibrate import evaluating
-from glulam.transforms.quantize import check_finite
 from glulam.transforms.report import random_tokens, relative_error
 
 
@@ -67,14 +66,14 @@ class HostMLP:
         hidden_size, ffn_hidden_size = weights["proj"].shape
         bias, schemes = theirs["proj"].bias is not None, dict.fromkeys(theirs)
         options = self.family.options
-        blueprint = Blueprint(
+        described = MLPConfig(
             hidden_size, ffn_hidden_size, self.hidden_act, bias, dtype, schemes, options
         )
-        mlp = blueprint.empty()
-        for name, linear in mlp._linears().items():
-            linear.weight._adopt(weights[name].detach().contiguous())
+        mlp = described.empty()
+        for name, linear in mlp.named_linears().items():
+            linear.weight.adopt(weights[name].detach().contiguous())
             if linear.bias is not None:
-                linear.bias._adopt(theirs[name].bias.detach())
+                linear.bias.adopt(theirs[name].bias.detach())
             linear.requires_grad_(theirs[name].weight.requires_grad)
         return mlp
 

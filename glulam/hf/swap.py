@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 import torch
 
 from glulam.backends.choice import choose_backend
-from glulam.building import build
+from glulam.builder import build
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, ParallelError, installed
@@ -19,10 +19,12 @@ from glulam.mapping import Mapping
 from glulam.module import Module
 from glulam.quantization.schemes import Scheme, SchemeLike, as_scheme
 from glulam.runtime.engine import Engine
-from glulam.transforms.quantize import included, observe, quantized_linears
-from glulam.transforms.rebuild import M, Unit, copy_with
+from glulam.transforms.copying import M, copied
+from glulam.transforms.quantize import included, observe
 from glulam.transforms.report import Report, layer_error
 from glulam.transforms.shard import shard
+
+__all__ = ["accelerate"]
 
 
 def accelerate(
@@ -90,7 +92,9 @@ def _quantized(
         mlp = host.layer()
         own = {name: maxima[path] for name, path in host.paths.items() if path in maxima}
         if own:
-            original, mlp = mlp, copy_with(mlp, quantized_linears(Unit.of(mlp), scheme, own))
+            with copied(original := mlp) as mlp:
+                for name, maximum in own.items():
+                    mlp.named_linears()[name].quantize_(scheme, maximum)
             errors.add(host.path, layer_error(original, mlp, sample))
         yield host, mlp
 

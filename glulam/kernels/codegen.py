@@ -57,6 +57,8 @@ _TEMPLATES = {
     "clamp_min": f"tl.maximum({{}}, {{}}, {_KEEP_NAN})",
     "clamp_max": f"tl.minimum({{}}, {{}}, {_KEEP_NAN})",
     "where": "tl.where({}, {}, {})",
+    "round_float16": "{}.to(tl.float16).to(tl.float32)",
+    "round_bfloat16": "{}.to(tl.bfloat16).to(tl.float32)",
 }
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from glulam.errors import ArgumentError
 from glulam.formula.gates import GateLayout
-from glulam.formula.tracing import Formula
+from glulam.formula.tracing import IDENTITY, Formula
 from glulam.kernels.codegen import jit_formula
 from glulam.kernels.numbers import (
     exponent_scale,
@@ -33,7 +33,6 @@ from glulam.kernels.operands import (
 from glulam.kernels.target import target_of
 from glulam.quantization.formats import Format, Quantized
 
-IDENTITY = Formula(1, (), (0,))
 _APPROXIMATED = {"erf", "exp", "log", "log1p", "sigmoid", "tanh"}
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with this has a whole number in its low byte
 _INFINITY_BITS = tl.constexpr(0x7F800000)

@@ -1,6 +1,17 @@
-"""Column- and row-parallel linears, and the MLPs made of them."""
+"""The layers. Each quantizes and shards itself, through its `quantize_` and `shard_`."""
 
+from glulam.layers.cache import Cache
+from glulam.layers.channels import shard_together
 from glulam.layers.linear import ColumnLinear, Linear, RowLinear
 from glulam.layers.mlp import MLP, FusedGatedMLP, GatedMLP
 
-__all__ = ["MLP", "ColumnLinear", "FusedGatedMLP", "GatedMLP", "Linear", "RowLinear"]
+__all__ = [
+    "MLP",
+    "Cache",
+    "ColumnLinear",
+    "FusedGatedMLP",
+    "GatedMLP",
+    "Linear",
+    "RowLinear",
+    "shard_together",
+]

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from glulam.backward_guard import without_gradient
+from glulam.distributed.split import Split
 from glulam.dtypes import DTypeLike
-from glulam.functional.basic import allgather, allreduce
-from glulam.functional.tensor import Value, apply, pointwise
+from glulam.functional.collectives import allgather, allreduce
+from glulam.functional.elementwise import pointwise
+from glulam.functional.tensor import Value, apply
 from glulam.layers.sharded import Group, ShardedLinear
 from glulam.parameter import Parameter
-from glulam.quantization.schemes import SchemeLike
+from glulam.quantization.schemes import Scheme, SchemeLike
 
 __all__ = ["ColumnLinear", "Linear", "RowLinear"]
 
@@ -43,6 +45,14 @@ class ColumnLinear(ShardedLinear):
             self.weight._dtype_for(share_weight)
             self.weight = share_weight
 
+    @property
+    def divides_alone(self) -> bool:
+        return self.gather_output
+
+    def _reallocate(self, split: Split, scheme: Scheme | None) -> None:
+        super()._reallocate(split, scheme)
+        _follow_scheme(self, ColumnLinear, FP8Linear)
+
     def forward(self, x: Value) -> Any:
         y = self._product(x, self.bias)
         if self.tp_group is None or self.tp_size == 1:
@@ -53,6 +63,8 @@ class ColumnLinear(ShardedLinear):
         if y.shape[-1] == self._split.size:
             return y
         return apply("slice", y, axis=len(y.shape) - 1, start=0, length=self._split.size)
+
+    plain_forward = forward
 
 
 Linear = ColumnLinear
@@ -81,11 +93,17 @@ class RowLinear(ShardedLinear):
         super().__init__(in_features, out_features, bias, dtype, tp_group, tp_size, quant_mode)
         self.instance_id = instance_id
 
+    def _reallocate(self, split: Split, scheme: Scheme | None) -> None:
+        super()._reallocate(split, scheme)
+        _follow_scheme(self, RowLinear, FP8RowLinear)
+
     def forward(self, x: Value, workspace: Any = None) -> Any:
         if self.tp_group is None or self.tp_size == 1:
             return self._product(x, self.bias)
         y = allreduce(self._product(x, None), self.tp_group)
         return y if self.bias is None else pointwise(lambda a, b: a + b, y, self.bias)
+
+    plain_forward = forward
 
 
 class FP8Linear(ColumnLinear):
@@ -100,9 +118,7 @@ class FP8RowLinear(RowLinear):
     _preset = "fp8"
 
 
-def stock_class(linear: ShardedLinear) -> type[ShardedLinear]:
-    """The class that goes with a linear's scheme. A user's subclass stays what it is."""
-    for general, fp8 in ((ColumnLinear, FP8Linear), (RowLinear, FP8RowLinear)):
-        if type(linear) in (general, fp8):
-            return fp8 if linear.scheme and linear.scheme.name == "fp8" else general
-    return type(linear)
+def _follow_scheme(linear: ShardedLinear, general: type, fp8: type) -> None:
+    """Give a linear the class that goes with its scheme. A user's subclass stays what it is."""
+    if type(linear) in (general, fp8):
+        linear.__class__ = fp8 if linear.scheme and linear.scheme.name == "fp8" else general

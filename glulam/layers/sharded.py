@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
@@ -9,22 +10,28 @@ from typing import Any, ClassVar, Self, TypeAlias
 import torch
 
 from glulam.backward_guard import without_gradient
+from glulam.distributed import mpi
 from glulam.distributed.split import Split
 from glulam.dtypes import FLOATS, DTypeLike, as_float_dtype, dtype_name
 from glulam.errors import ArgumentError
-from glulam.functional.basic import as_group
-from glulam.functional.quantized import linear, quantize_to
+from glulam.functional.collectives import as_group
+from glulam.functional.products import linear
+from glulam.functional.quantized import quantize_to
 from glulam.functional.tensor import Tensor, Value
 from glulam.graph.node import Node
+from glulam.graph.shapes import Spec
+from glulam.layers import weights
 from glulam.mapping import Mapping
 from glulam.module import Module
-from glulam.parameter import Parameter, QuantizedWeight, Scale
-from glulam.quantization.formats import Format, Quantized
+from glulam.parameter import Parameter, QuantizedWeight, Scale, check_finite
+from glulam.quantization.formats import Format, Part, Quantized
 from glulam.quantization.schemes import Scheme, SchemeLike, as_scheme
 
 Group: TypeAlias = Sequence[int] | None
 
 WEIGHT_SCALE, INPUT_SCALE = "weights_scaling_factor", "activation_scaling_factor"
+_PARAMETERS = {"codes": "weight", "scale": WEIGHT_SCALE}
+"""The parameter that holds each part of the weight's format."""
 
 
 class ShardedLinear(Module):
@@ -37,6 +44,7 @@ class ShardedLinear(Module):
 
     _axis: ClassVar[int]
     _preset: ClassVar[SchemeLike] = None
+    _tie: object = None
 
     weight: Parameter
     bias: Parameter | None
@@ -61,38 +69,133 @@ class ShardedLinear(Module):
         if tp_size > 1 and tp_group is not None and len(as_group(tp_group)) != tp_size:
             raise ArgumentError(f"tp_group={list(tp_group)} must list tp_size={tp_size} ranks")
         self._whole = int(out_features), int(in_features)
-        self._dtype = as_float_dtype(dtype)
+        self._dtype, self._has_bias = as_float_dtype(dtype), bool(bias)
         self.tp_group = None if tp_group is None else list(tp_group)
         self.mapping: Mapping | None = None
         scheme = as_scheme(self._preset if quant_mode is None else quant_mode)
-        granule = scheme.granule if scheme else 1
-        self._allocate(Split(self._whole[self._axis], int(tp_size), granule), scheme, bool(bias))
+        self._allocate(Split(self._whole[self._axis], int(tp_size)), scheme)
 
-    def _allocate(self, split: Split, scheme: Scheme | None, bias: bool) -> None:
+    def _allocate(self, split: Split, scheme: Scheme | None) -> None:
         """Give this layer new parameters, for one rank's part of `split` in `scheme`."""
-        self._split, self.scheme, self.tp_size = split, scheme, split.ranks
-        shape = tuple(split.local_size if a == self._axis else self._whole[a] for a in (0, 1))
+        granule = math.lcm(split.granule, scheme.granule if scheme else 1)
+        self._split, self.scheme, self.tp_size = (
+            replace(split, granule=granule),
+            scheme,
+            split.ranks,
+        )
+        shape = tuple(self._split.local_size if a == self._axis else self._whole[a] for a in (0, 1))
         self.out_features, self.in_features = shape
-        for name in ("weight", "bias", WEIGHT_SCALE, INPUT_SCALE):
+        for name in ("bias", INPUT_SCALE, *_PARAMETERS.values()):
             self._parameters.pop(name, None)
         if scheme is None:
             self.weight = Parameter(shape=shape, dtype=self._dtype)
         else:
             self.weight = QuantizedWeight.random(shape, self._dtype, scheme.weight.dtype)
-        self.register_parameter(
-            "bias", Parameter(shape=shape[:1], dtype=self._dtype) if bias else None
-        )
-        if format := self._format:
+        bias = Parameter(shape=shape[:1], dtype=self._dtype) if self._has_bias else None
+        self.register_parameter("bias", bias)
+        for name, part in self._parts().items():
+            if name not in self._parameters:
+                setattr(self, name, Scale.unset(name, part.shape(shape), part.dtype))
+        if scheme:
             self.requires_grad_(False)
-            scales = format.scale_shape(shape)
-            self.weights_scaling_factor = Scale.unset(WEIGHT_SCALE, scales, format.scale_dtype)
-        if scheme and scheme.static:
-            self.activation_scaling_factor = Scale.unset(INPUT_SCALE, (1,), torch.float32)
+
+    def _reallocate(self, split: Split, scheme: Scheme | None) -> None:
+        """Like `_allocate`, for a layer that already has parameters."""
+        self._dtype, self._has_bias = self.dtype, self.bias is not None
+        trainable = self.weight.requires_grad
+        self._allocate(split, scheme)
+        if not trainable:
+            self.requires_grad_(False)
+
+    def _parts(self, whole: bool = False) -> dict[str, Part]:
+        """How each parameter lies over the weight: on this rank, or in the `whole` layer."""
+        format = self.scheme and (self.scheme.weight if whole else self._format)
+        parts = format.parts if format else {"codes": Part.of(self._dtype, 1, 1)}
+        found = {_PARAMETERS[name]: part for name, part in parts.items()}
+        if self.bias is not None:
+            found["bias"] = Part.of(self._dtype, 1, None)
+        if self.scheme and self.scheme.static:
+            found[INPUT_SCALE] = Part.of(torch.float32, None, None)
+        return found
 
     @property
     def dtype(self) -> torch.dtype:
         """The precision of the input and the output."""
         return self._dtype if self.scheme else self.weight.dtype
+
+    @property
+    def divides_alone(self) -> bool:
+        """Whether its neighbours see the same input and output when it is divided."""
+        return False
+
+    def shard_(self, mapping: Mapping) -> None:
+        """Keep only `mapping.rank`'s part."""
+        whole = weights.gather(self)
+        self.mapping, self.tp_group = mapping, mapping.tp_group
+        self._become(
+            replace(self._split, ranks=mapping.tp_size), self.scheme, whole, mapping.tp_rank
+        )
+
+    def quantize_(self, scheme: Scheme, input_maximum: torch.Tensor | None) -> None:
+        """Hold the weight as codes. A static scheme needs the largest magnitude of the inputs."""
+        whole = weights.gather(self)
+        whole[WEIGHT_SCALE] = scheme.weight.scale_for(whole["weight"])
+        whole["weight"] = scheme.weight.encode(whole["weight"], whole[WEIGHT_SCALE])
+        if scheme.activation and input_maximum is not None:
+            whole[INPUT_SCALE] = scheme.activation.scale_from(input_maximum)
+        self._become(self._split, scheme, whole, self._tp_rank())
+
+    def check_quantizable(self, name: str) -> None:
+        """Refuse now what `quantize_` could not do after calibration."""
+        self._tp_rank()
+        if self.scheme:
+            raise ArgumentError(f"{name} is already in {self.scheme.name}; quantize a float one")
+        check_finite(name, self.weight)
+
+    def unpadded(self, x: torch.Tensor) -> torch.Tensor:
+        """An input without its padding, on which an activation need not be zero."""
+        return x[..., : self._split.real_channels(self._tp_rank())] if self._axis == 1 else x
+
+    def _pad_to(self, granule: int) -> None:
+        split = replace(self._split, granule=granule)
+        if split.local_size != self._split.local_size:
+            self._become(split, self.scheme, weights.gather(self), self._tp_rank())
+        self._split = split
+
+    def _become(self, split: Split, scheme: Scheme | None, whole: Any, rank: int) -> None:
+        with torch.device("meta"):
+            self._reallocate(split, scheme)
+        self.load_whole(whole, rank)
+
+    def load_whole(self, whole: Any, rank: int) -> None:
+        """Set the parameters to `rank`'s part of the whole layer's tensors, which go by name.
+
+        They are only sliced, so they may still be in a file.
+        """
+        weights.take(self, whole, rank)
+
+    def join_ranks(self, ranks: Sequence[Any]) -> dict[str, Any]:
+        """The whole layer's tensors, for `load_whole`, from those that each rank holds."""
+        return weights.join(self, ranks)
+
+    def stored_tensors(self) -> dict[str, torch.Tensor]:
+        """The parameters as a file holds them: scales checked, and a quantized weight as codes."""
+        found = {name: getattr(self, name) for name in self._parts()}
+        found = {name: x.checked() if isinstance(x, Scale) else x for name, x in found.items()}
+        return {name: x.detach() for name, x in (found | {"weight": self._codes()}).items()}
+
+    def _tp_rank(self) -> int:
+        """This process's place in the layer's group, which must be live."""
+        if self.tp_size == 1:
+            return 0
+        rank, group = mpi.mpi_rank(), self.tp_group or []
+        holder = self.mapping.rank if self.mapping else rank
+        if holder != rank or rank not in group or max(group) >= mpi.mpi_world_size():
+            raise ArgumentError(
+                f"quantizing one of {self.tp_size} shards needs the maxima of all of them, and "
+                "their ranks are not running; quantize before you shard, or run under mpirun"
+            )
+        return group.index(rank)
 
     @property
     def _format(self) -> Format | None:
@@ -120,8 +223,8 @@ class ShardedLinear(Module):
         scales: dict[str, Any] = {n: self._parameters.get(n) for n in (WEIGHT_SCALE, INPUT_SCALE)}
         if isinstance(x, Tensor):  # the weight and its scale are read when the engine is built
             attrs = {"value": self.weight, "read": self._codes}
-            spec = format.dtype, tuple(self.weight.shape)
-            codes = Tensor._of(Node("constant", (), attrs, *spec, x.network._path), x.network)
+            spec = Spec(format.dtype, tuple(self.weight.shape))
+            codes = Tensor._of(Node("constant", (), attrs, spec, x.network._path), x.network)
         else:
             scales = {name: s if s is None else s.checked() for name, s in scales.items()}
             codes = self._codes()

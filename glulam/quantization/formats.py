@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -15,6 +15,41 @@ SMALLEST_MAXIMUM = 1e-30
 
 NAN_BYTE = 255
 """The E8M0 scale of a block that holds a NaN."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the tensors that hold a matrix, with an entry for each block of `rows` x `columns`.
+
+    None stands for a whole axis. Entries of fewer `bits` than `dtype` share an element along the
+    columns. `padding` is the entry for channels that only fill up a rank's share.
+    """
+
+    dtype: torch.dtype
+    bits: int
+    rows: int | None
+    columns: int | None
+    padding: int = 0
+
+    @staticmethod
+    def of(dtype: torch.dtype, rows: int | None, columns: int | None, padding: int = 0) -> Part:
+        """The part whose entries fill `dtype`."""
+        return Part(dtype, 8 * dtype.itemsize, rows, columns, padding)
+
+    @property
+    def block(self) -> tuple[int | None, int | None]:
+        """The rows and the columns that one element of the tensor covers."""
+        return self.rows, self.columns and self.columns * 8 * self.dtype.itemsize // self.bits
+
+    def shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        """The tensor's shape, for data of `shape`."""
+        rows, columns = self.block
+        across = 1 if columns is None else -(-shape[-1] // columns)
+        if rows is None:
+            return (across,)
+        if rows == 1:
+            return (*shape[:-1], across)
+        return (*shape[:-2], -(-shape[-2] // rows), across)
 
 
 @dataclass(frozen=True)
@@ -44,14 +79,16 @@ class Format:
     def exponent_scale(self) -> bool:
         return self.scale_dtype == torch.uint8
 
-    def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+    @property
+    def parts(self) -> dict[str, Part]:
+        """The tensors of this format. Allocating, sharding, saving and loading walk these."""
+        one = 127 if self.exponent_scale else 1
+        scale = Part.of(self.scale_dtype, self.rows, self.columns, one)
+        return {"codes": Part.of(self.dtype, 1, 1), "scale": scale}
+
+    def scale_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
         """The shape of the scales for data of `shape`."""
-        across = 1 if self.columns is None else -(-shape[-1] // self.columns)
-        if self.rows is None:
-            return (across,)
-        if self.rows == 1:
-            return (*shape[:-1], across)
-        return (*shape[:-2], -(-shape[-2] // self.rows), across)
+        return self.parts["scale"].shape(shape)
 
     def scale_for(self, x: torch.Tensor) -> torch.Tensor:
         """The scales at which each block's largest magnitude just fits."""

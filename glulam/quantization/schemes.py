@@ -32,8 +32,8 @@ class Scheme:
     @property
     def granule(self) -> int:
         """The number of channels that must stay on one rank because they share a scale."""
-        formats = filter(None, (self.weight, self.activation))
-        return math.lcm(*(size or 1 for f in formats for size in (f.rows, f.columns)))
+        parts = (p for f in (self.weight, self.activation) if f for p in f.parts.values())
+        return math.lcm(*(size or 1 for part in parts for size in part.block))
 
 
 SCHEMES = {

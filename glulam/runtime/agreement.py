@@ -9,16 +9,15 @@ from glulam.distributed import mpi
 from glulam.dtypes import dtype_name
 from glulam.errors import ParallelError
 from glulam.mapping import Mapping
-from glulam.runtime.config import digest
+from glulam.runtime.storage.config import digest
 
 
 def traits(description: Description) -> dict[str, Any]:
     """What the ranks of a group have in common."""
-    (input,), (output,) = description.inputs, description.outputs
     return {
         "backend": description.backend,
-        "input": f"{dtype_name(input.dtype)} {input.range(0)}",
-        "output": f"{dtype_name(output.dtype)} {list(output.shape)}",
+        "input": ", ".join(f"{dtype_name(x.dtype)} {x.range(0)}" for x in description.inputs),
+        "output": ", ".join(f"{dtype_name(y.dtype)} {list(y.shape)}" for y in description.outputs),
         "steps": digest([(step.operation, step.precision) for step in description.steps])[:12],
     }
 

@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from glulam.backends.program import Program, Step
 from glulam.backward_guard import without_gradient
-from glulam.errors import ArgumentError
 from glulam.graph.ports import choose_profile
 from glulam.mapping import Mapping
-from glulam.runtime import agreement, saves
-from glulam.runtime.folder import PathLike
-from glulam.runtime.replay import MOST_TOKENS, Replays, bucket_of
+from glulam.runtime import agreement
+from glulam.runtime.replay import Replays
+from glulam.runtime.signature import Signature, fill
+from glulam.runtime.storage import saves
+from glulam.runtime.tokens import TokenRunner
+from glulam.safe_folder import PathLike
 
 
 class Engine:
     """A snapshot of one rank's weights on one backend. `build` and `load_engine` make one.
 
-    Each call follows the current CUDA stream and returns a tensor of its own. Threads may share
-    an engine, except that all ranks must call an engine with collectives in the same order.
+    It is called as its module was. Each call follows the current CUDA stream and returns tensors
+    of its own. Threads may share an engine that has neither collectives nor state.
     """
 
-    def __init__(self, program: Program, mapping: Mapping, build: str | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        mapping: Mapping,
+        build: str | None = None,
+        *,
+        signature: Signature | None = None,
+    ) -> None:
         self._program, self.mapping, self._build = program, mapping, build
+        self._inputs, self._outputs = program.description.inputs, program.description.outputs
+        names = ([port.name for port in ports] for ports in (self._inputs, self._outputs))
+        self._signature = signature or Signature.of_ports(*names)
+        self._tokens = TokenRunner(program) if self._signature.tokenwise else None
         self._must_meet = bool(program.description.groups)
-        (self._input,), (self._output,) = program.description.inputs, program.description.outputs
-        self._tokenwise = program.description.tokenwise
-        self._row = (1,) * (len(self._input.shape) - 2) + self._input.shape[-1:]
-        self._max_tokens = self._input.range(0).max[0]
-        self._replays = Replays(self._max_tokens)
-        self._replayed: set[object] = set()
+        self._replays = Replays()
 
     @property
     def backend(self) -> str:
@@ -37,8 +48,8 @@ class Engine:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype of the input."""
-        return self._input.dtype
+        """The dtype of the first input."""
+        return self._inputs[0].dtype
 
     @property
     def device(self) -> torch.device | None:
@@ -47,56 +58,42 @@ class Engine:
 
     @property
     def max_tokens(self) -> int:
-        """The most tokens that run at once. A longer input runs in pieces."""
-        return self._max_tokens
+        """The longest first axis of the first input that runs at once."""
+        return (*self._inputs[0].range(0).max, 1)[0]
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if type(x) is torch.Tensor and (x.shape, x.dtype, x.get_device()) in self._replayed:
-            usual = not (x.requires_grad or torch._C._cuda_isCurrentStreamCapturing())
-            if usual:  # with one token, the checks below would take as long as the kernels
-                return self._replays.run(self._run, x)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # With one token, the checks below would take as long as the kernels.
+        if (
+            self._tokens
+            and len(args) == 1
+            and not kwargs
+            and (replay := self._tokens.replay_for(*args))
+        ):
+            return replay.run(args)[0]
         if self._must_meet:
             agreement.meet(self._program.description, self.mapping, self._build)
             self._must_meet = False
-        self._program.check(self._input, x)
-        if x.requires_grad:
-            return without_gradient(self(x.detach()), x, "an engine")
-        if not self._tokenwise:
-            choose_profile([self._input], {self._input.name: x.shape})
-            return self._run(x)
-        if x.shape[-1:] != self._row[-1:]:
-            raise ArgumentError(
-                f"the engine's input needs a last axis of {self._row[-1]}, not {list(x.shape)}"
-            )
-        if x.dim() == 2 and len(self._row) == 1:
-            return self._run_rows(x)
-        y = self._run_rows(x.reshape(-1, *self._row))
-        return y.view(*x.shape[:-1], y.shape[-1])
+        given = self._signature.bind(args, kwargs)
+        self._program.check(self._inputs, given)
+        xs = [given[port.name] for port in self._inputs]
+        source = next((x for x in xs if x.requires_grad), None)
+        xs = xs if source is None else [x.detach() for x in xs]
+        if self._tokens:
+            ys: Sequence[torch.Tensor] = [self._tokens.run(xs[0])]
+        else:
+            choose_profile(self._inputs, {name: x.shape for name, x in given.items()})
+            ys = self._replays.run(self._run, xs)
+        guarded = (without_gradient(y, source, "an engine") for y in ys)
+        results = dict(zip((port.name for port in self._outputs), guarded, strict=True))
+        return fill(self._signature.result, results)
 
-    def _run_rows(self, x: torch.Tensor) -> torch.Tensor:
-        tokens, most = len(x), self._max_tokens
-        if 0 < tokens <= most:
-            if tokens > MOST_TOKENS or not x.is_cuda:
-                return self._run_bucket(x) if self._program.compiles_each_shape else self._run(x)
-            if torch.cuda.is_current_stream_capturing():
-                # TensorRT captures only a shape that it has run, and the warm-up ran a bucket.
-                return self._run_bucket(x) if self.backend == "tensorrt" else self._run(x)
-            if x.dim() == 2:
-                self._replayed.add((x.shape, x.dtype, x.get_device()))
-            return self._replays.run(self._run, x)
-        y = x.new_empty((*x.shape[:-1], self._output.shape[-1]), dtype=self._output.dtype)
-        for start in range(0, tokens, most):
-            y[start : start + most] = self._run_rows(x[start : start + most])
-        return y
+    def _run(self, xs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results = self._program.run({p.name: x for p, x in zip(self._inputs, xs, strict=True)})
+        return [results[port.name] for port in self._outputs]
 
-    def _run_bucket(self, x: torch.Tensor) -> torch.Tensor:
-        tokens, bucket = len(x), min(bucket_of(len(x)), self._max_tokens)
-        if tokens == bucket:
-            return self._run(x)
-        return self._run(torch.cat([x, x[:1].expand(bucket - tokens, *x.shape[1:])]))[:tokens]
-
-    def _run(self, x: torch.Tensor) -> torch.Tensor:
-        return self._program.run({self._input.name: x})[self._output.name]
+    def reset(self) -> None:
+        """Fill the state, such as a `Cache`, with zeros, as it was before the first call."""
+        self._program.reset()
 
     def save(self, folder: PathLike) -> None:
         """Write config.json and rank<N>.engine, for `load_engine`.
@@ -115,4 +112,6 @@ class Engine:
 
     def __repr__(self) -> str:
         place = f"rank {self.mapping.rank} of {self.mapping.world_size}"
-        return f"Engine({self.backend}, {place}, input {self._input.range(0)})"
+        names = ["input"] if len(self._inputs) == 1 else [port.name for port in self._inputs]
+        inputs = (f"{name} {port.range(0)}" for name, port in zip(names, self._inputs, strict=True))
+        return f"Engine({self.backend}, {place}, {', '.join(inputs)})"

@@ -4,49 +4,52 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
-from glulam.backends.choice import load_program
-from glulam.backends.plan import MARKER
 from glulam.backends.program import Description, Program
 from glulam.backends.tensorrt import api
 from glulam.distributed.mpi import mpi_rank
 from glulam.errors import ArgumentError, EngineError
-from glulam.graph.encoding import MALFORMED
-from glulam.runtime import folder as files
 from glulam.runtime.agreement import check_job_size
-from glulam.runtime.config import EngineConfig
 from glulam.runtime.engine import Engine
-from glulam.runtime.saves import unsaved_ranks
+from glulam.runtime.storage import folder as files
+from glulam.runtime.storage.checks import MALFORMED
+from glulam.runtime.storage.config import EngineConfig
+from glulam.runtime.storage.plan import MARKER, load_program
+from glulam.runtime.storage.saves import unsaved_ranks
+from glulam.safe_folder import CONFIG, PathLike, locked
 
 
-def load_engine(folder: files.PathLike, *, rank: int | None = None) -> Engine:
+def load_engine(folder: PathLike, *, rank: int | None = None) -> Engine:
     """This process's rank of the engine that `Engine.save` wrote, or else the given `rank`.
 
     A file that is damaged, cut short, newer than this glulam or from another TensorRT is refused
     by name. Loading needs no GPU.
     """
-    path = Path(folder)
+    path = Path(folder).expanduser()
     if missing := unsaved_ranks(path):
         raise EngineError(f"the save in {folder} is not finished; save the ranks {missing} first")
-    with files.explained("read", path), files.locked(path):
+    with files.explained("read", path), locked(path):
         config = files.read_config(path)
         rank = _choose_rank(config, rank)
         _check_tensorrt(config, path)
-        plan = files.read_rank(path, rank, config.ranks[rank])
-    try:
-        program = _program(plan, config.ranks[rank].description)
-    except MALFORMED as error:
-        raise EngineError(f"cannot load {path / files.rank_file(rank)}: {error}") from error
-    return Engine(program, replace(config.mapping, rank=rank), config.build)
+        record = config.ranks[rank]
+        with files.open_rank(path, rank, record) as file:
+            try:
+                program = _program(file, record.description)
+            except MALFORMED as error:
+                raise EngineError(f"cannot load {path / files.rank_file(rank)}: {error}") from error
+    mapping = replace(config.mapping, rank=rank)
+    return Engine(program, mapping, config.build, signature=record.signature)
 
 
-def verify_files(folder: files.PathLike) -> EngineConfig:
+def verify_files(folder: PathLike) -> EngineConfig:
     """The folder's config, once every rank's file has matched its checksum. Nothing is loaded."""
-    path = Path(folder)
-    with files.explained("read", path), files.locked(path):
+    path = Path(folder).expanduser()
+    with files.explained("read", path), locked(path):
         config = files.read_config(path)
         for rank, record in enumerate(config.ranks):
-            files.read_rank(path, rank, record)
+            files.open_rank(path, rank, record).close()
     return config
 
 
@@ -74,10 +77,10 @@ def _check_tensorrt(config: EngineConfig, folder: Path) -> None:
         )
 
 
-def _program(plan: bytes, listed: Description) -> Program:
+def _program(file: BinaryIO, listed: Description) -> Program:
     """The plan's program, which must be the one that the config lists. Its kernels may differ."""
-    if plan.startswith(MARKER) != (listed.backend == "tensorrt"):
-        program = load_program(plan, listed)
+    if (file.read(len(MARKER)) == MARKER) != (listed.backend == "tensorrt"):
+        program = load_program(file, listed)
         if replace(program.description, steps=listed.steps) == listed:
             return program
-    raise EngineError(f"it is not the engine that {files.CONFIG} describes; build it again")
+    raise EngineError(f"it is not the engine that {CONFIG} describes; build it again")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from glulam.errors import ArgumentError
-from glulam.graph.rules import Spec
+from glulam.graph.shapes import Spec
 
 _MEMORY_TYPE, _DEVICE_ORDINAL, _DEVICE_MEMORY = 2, 9, 2  # from the CUDA driver's cuda.h
 

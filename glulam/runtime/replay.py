@@ -1,29 +1,22 @@
-"""CUDA graphs for calls with few tokens, where launching kernels takes longer than running them."""
+"""A call as a CUDA graph, for calls where launching the kernels takes longer than running them."""
 
 from __future__ import annotations
 
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 
 from glulam.runtime.graph_copy import GraphCopy
 
-Function = Callable[[torch.Tensor], torch.Tensor]
+Function: TypeAlias = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
-MOST_TOKENS = 512
-"""Above this, a call is long enough to hide its launches, and the copies would cost more."""
-
-
-def bucket_of(tokens: int) -> int:
-    """What `tokens` is padded to. Up to MOST_TOKENS, that leaves Triton's size class as it is."""
-    power = 1 << (tokens - 1).bit_length()
-    step = power if tokens <= 64 else power // (8 if 256 < tokens <= MOST_TOKENS else 4)
-    return tokens + -tokens % step
+_MOST_GRAPHS, _MOST_BYTES = 64, 1 << 29
+"""What `Replays` may hold: graphs, and the bytes of their inputs and outputs."""
 
 
 @contextmanager
@@ -51,83 +44,112 @@ class _Scratch:
         self._buffers: MutableMapping[Any, torch.Tensor] = weakref.WeakValueDictionary()
 
     @classmethod
-    def of(cls, device: torch.device, stream: int) -> _Scratch:
-        scratch = cls._all.get((device, stream)) or cls(device)
-        cls._all[device, stream] = scratch
+    def of(cls, device: torch.device) -> _Scratch:
+        key = device, stream_of(device.index)
+        scratch = cls._all[key] = cls._all.get(key) or cls(device)
         return scratch
 
-    def input_like(self, x: torch.Tensor, tokens: int) -> torch.Tensor:
-        shape = (tokens, *x.shape[1:])
-        buffer = self._buffers.get((shape, x.dtype))
-        if buffer is None:
-            buffer = self._buffers[shape, x.dtype] = x.new_zeros(shape)
-        return buffer
+    def holding(self, position: int, x: torch.Tensor) -> torch.Tensor:
+        """A copy of the input at this position, in a buffer that other graphs may share."""
+        key = position, x.shape, x.dtype
+        if (buffer := self._buffers.get(key)) is None:
+            buffer = self._buffers[key] = torch.empty(x.shape, dtype=x.dtype, device=self.device)
+        return buffer.copy_(x)
 
 
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    x: torch.Tensor
-    y: torch.Tensor
-    copy_in: GraphCopy
-    copy_out: GraphCopy
-    scratch: _Scratch
+def stream_of(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
-class Replays:
-    """Runs a tokenwise `function` from one graph for each stream and bucket of token counts.
+class Replay(NamedTuple):
+    """A graph, with each of its inputs and outputs and the copy that fills or empties it.
 
-    A call copies its input in and its result out while it holds the stream's lock, so graphs may
-    share memory, and threads may share an engine.
+    A call copies in and out while it holds the stream's lock, so graphs may share memory, and
+    threads may share an engine.
     """
 
-    def __init__(self, max_tokens: int) -> None:
-        self._max_tokens = max_tokens
-        self._graphs: dict[tuple[int, int], _Graph] = {}
-        self._views: dict[tuple[int, int], _Graph] = {}
+    graph: torch.cuda.CUDAGraph
+    inputs: tuple[tuple[torch.Tensor, GraphCopy], ...]
+    outputs: tuple[tuple[torch.Tensor, GraphCopy], ...]
+    scratch: _Scratch
 
-    def run(self, function: Function, x: torch.Tensor) -> torch.Tensor:
-        stream, tokens = torch._C._cuda_getCurrentRawStream(x.get_device()), x.shape[0]
-        view = self._views.get((stream, tokens)) or self._view(function, x, stream)
-        graph, static_x, static_y, copy_in, copy_out, scratch = view
-        if type(x) is not torch.Tensor or not x.is_contiguous() or x.is_neg():
-            x = torch.empty_like(static_x).copy_(x)  # its memory does not simply list its values
-        y = torch.empty_like(static_y)
+    def run(self, xs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        graph, inputs, outputs, scratch = self
+        xs, ys, missed = list(map(_plain, xs)), [], []
         with scratch.lock:
-            if not copy_in.aim(static_x, x):
-                static_x.copy_(x)
-            copied = copy_out.aim(y, static_y)
+            for x, (static, copy) in zip(xs, inputs, strict=True):
+                if not copy.aim(static, x):
+                    static.copy_(x)
+            for static, copy in outputs:
+                ys.append(y := torch.empty_like(static))
+                if not copy.aim(y, static):
+                    missed.append((y, static))
             graph.replay()
-            return y if copied else y.copy_(static_y)
+            for y, static in missed:
+                y.copy_(static)
+        return ys
 
-    def _view(self, function: Function, x: torch.Tensor, stream: int) -> _Graph:
-        """The bucket's graph on its first rows. The rest hold earlier tokens, to no effect."""
-        tokens = len(x)
-        key = stream, min(bucket_of(tokens), self._max_tokens)
-        if key not in self._graphs:
-            self._graphs[key] = _capture(function, x, *key)
-        whole = self._graphs[key]
+    def first_rows(self, count: int) -> Replay:
+        """The same graph, for inputs and results that are this long."""
         with torch.inference_mode(False):
-            self._views[stream, tokens] = whole._replace(x=whole.x[:tokens], y=whole.y[:tokens])
-        return self._views[stream, tokens]
+            inputs = tuple((x[:count], copy) for x, copy in self.inputs)
+            outputs = tuple((y[:count], copy) for y, copy in self.outputs)
+        return self._replace(inputs=inputs, outputs=outputs)
 
 
-def _capture(function: Function, x: torch.Tensor, stream: int, tokens: int) -> _Graph:
-    with _Scratch.making, torch.inference_mode(False), torch.cuda.device(x.device):
-        scratch = _Scratch.of(x.device, stream)
+def _plain(x: torch.Tensor) -> torch.Tensor:
+    """`x`, or a copy of it if its memory does not simply list its values."""
+    if type(x) is torch.Tensor and x.is_contiguous() and not x.is_neg():
+        return x
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def capture(function: Function, xs: Sequence[torch.Tensor]) -> tuple[Replay | None, list[Any]]:
+    """The graph of `function` on the current stream, and its results for `xs`.
+
+    The function runs once, since that compiles kernels and starts NCCL, which cannot be captured.
+    There is no graph if a result is empty, as CUDA has no empty copy.
+    """
+    device = xs[0].device
+    with _Scratch.making, torch.inference_mode(False), torch.cuda.device(device):
+        scratch = _Scratch.of(device)
         with scratch.lock:
-            static_x = scratch.input_like(x, tokens)
-            y = function(static_x)  # compiles kernels and starts NCCL, which cannot be captured
-            unused_x, unused_y = torch.empty_like(static_x), y.new_empty(y.shape)  # until aimed
+            statics = [scratch.holding(position, x) for position, x in enumerate(xs)]
+            ys = list(function(statics))
+            if not all(y.numel() for y in ys):
+                return None, ys
+            spare = [[t.new_empty(t.shape) for t in end] for end in (statics, ys)]  # until aimed
             graph = torch.cuda.CUDAGraph(keep_graph=True)
             torch.cuda.current_stream().synchronize()
             with torch.cuda.stream(scratch.side_stream), without_collection():
                 graph.capture_begin(scratch.pool, capture_error_mode="thread_local")
                 try:
-                    copy_in = GraphCopy(graph, static_x, unused_x)
-                    static_y = function(static_x).contiguous()
-                    copy_out = GraphCopy(graph, unused_y, static_y)
+                    pairs = zip(statics, spare[0], strict=True)
+                    inputs = tuple((x, GraphCopy(graph, x, source)) for x, source in pairs)
+                    pairs = zip([y.contiguous() for y in function(statics)], spare[1], strict=True)
+                    outputs = tuple((y, GraphCopy(graph, target, y)) for y, target in pairs)
                 finally:
                     graph.capture_end()
             graph.instantiate()
             scratch.graph = scratch.graph or graph
-        return _Graph(graph, static_x, static_y, copy_in, copy_out, scratch)
+        return Replay(graph, inputs, outputs, scratch), ys
+
+
+class Replays:
+    """Runs any `function` from one graph for each stream and set of shapes, while there is room."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Any, Replay | None] = {}
+        self._bytes = 0
+
+    def run(self, function: Function, xs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if not all(x.is_cuda and x.numel() for x in xs) or torch.cuda.is_current_stream_capturing():
+            return function(xs)
+        key = xs[0].device, stream_of(xs[0].get_device()), *(x.shape for x in xs)
+        if replay := self._graphs.get(key):
+            return replay.run(xs)
+        if key in self._graphs or len(self._graphs) >= _MOST_GRAPHS or self._bytes > _MOST_BYTES:
+            return function(xs)
+        self._graphs[key], ys = capture(function, xs)
+        self._bytes += sum(tensor.nbytes for tensor in (*xs, *ys))
+        return ys

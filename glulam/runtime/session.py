@@ -10,15 +10,15 @@ from typing import Any, TypeAlias
 
 import torch
 
-from glulam.backends.choice import load_program
 from glulam.backends.program import Program
 from glulam.backends.tensorrt import context as contexts
 from glulam.backends.tensorrt.program import TensorRTProgram
 from glulam.dtypes import DTypeLike, as_dtype, dtype_name
 from glulam.errors import ArgumentError, EngineError
 from glulam.graph.ports import Port, choose_profile
-from glulam.graph.rules import DYNAMIC, Spec
+from glulam.graph.shapes import DYNAMIC, Spec
 from glulam.runtime.pointers import tensor_at
+from glulam.runtime.storage.plan import load_program
 
 Buffers: TypeAlias = Mapping[str, torch.Tensor | int]
 """Tensors by name. An int is the address of contiguous data."""
@@ -139,7 +139,7 @@ class Session:
             if context is None:
                 self._program.run(xs, ys)
             else:
-                contexts.execute(context, xs | ys)
+                contexts.execute(context, xs | ys | self._tensorrt.state_buffers())
         return True
 
     def _tensors(
@@ -159,8 +159,8 @@ class Session:
                         f"{port.name} is an address, which has no shape; call infer_shapes first"
                     )
                 buffer = tensor_at(port.name, buffer, Spec(port.dtype, shape))
-            self._program.check(port, buffer)
             tensors[port.name] = buffer
+        self._program.check(ports, tensors)
         return tensors
 
     def _debug_run(

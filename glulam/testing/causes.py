@@ -6,12 +6,11 @@ import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from glulam.functional.registry import find_activation
-from glulam.layers.mlp import MLP, GatedMLP
-from glulam.layers.sharded import ShardedLinear
 
 _OTHER_GELU = {"tanh": "none", "none": "tanh"}
 _BIAS_FACTORS = {
@@ -31,13 +30,13 @@ def variants(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
             yield cause, variant
 
 
-def _changes(path: str, layer: torch.nn.Module) -> Iterator[tuple[str, Callable[..., None]]]:
-    if isinstance(layer, ShardedLinear) and layer.bias is not None:
+def _changes(path: str, layer: Any) -> Iterator[tuple[str, Callable[..., None]]]:
+    if hasattr(layer, "quantize_") and getattr(layer, "bias", None) is not None:
         for factor, cause in _BIAS_FACTORS.items():
             yield f"the bias of {path} {cause}", partial(_scale_bias, factor=factor)
-    if not isinstance(layer, MLP):
+    if not hasattr(layer, "named_linears"):
         return
-    if isinstance(layer, GatedMLP):
+    if "gate" in layer.named_linears():
         advice = "fc is the activated branch, which Hugging Face calls gate_proj"
         yield f"the halves of {path} are swapped: {advice}", _swap_linears
     elif layer.gate_layout:
@@ -49,22 +48,19 @@ def _changes(path: str, layer: torch.nn.Module) -> Iterator[tuple[str, Callable[
         yield f"{path} has the other gelu: {advice}", _change_gelu
 
 
-def _scale_bias(linear: ShardedLinear, factor: float) -> None:
-    if linear.bias is not None:
-        linear.bias.value = linear.bias.raw_value * factor
+def _scale_bias(linear: Any, factor: float) -> None:
+    linear.bias.value = linear.bias.raw_value * factor
 
 
-def _swap_linears(mlp: GatedMLP) -> None:
+def _swap_linears(mlp: Any) -> None:
     mlp.fc, mlp.gate = mlp.gate, mlp.fc
 
 
-def _swap_halves(mlp: MLP) -> None:
-    mlp.gate_layout = mlp.gate_layout and replace(
-        mlp.gate_layout, gate_first=not mlp.gate_layout.gate_first
-    )
+def _swap_halves(mlp: Any) -> None:
+    mlp.gate_layout = replace(mlp.gate_layout, gate_first=not mlp.gate_layout.gate_first)
 
 
-def _change_gelu(mlp: MLP) -> None:
+def _change_gelu(mlp: Any) -> None:
     if mlp.hidden_act == "gelu_erf":
         mlp.hidden_act = "gelu"
     else:

@@ -14,10 +14,9 @@ import torch
 from glulam import logger
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.build import runs_here
-from glulam.building import build
+from glulam.builder import build
 from glulam.dtypes import FLOATS, FP8, as_tensor
 from glulam.errors import ArgumentError, installed
-from glulam.layers.sharded import ShardedLinear
 from glulam.quantization.schemes import Scheme
 from glulam.testing.causes import variants
 from glulam.testing.compare import ROUNDING, SAME_SCHEME, Error, fault, limit_for, measure
@@ -67,12 +66,12 @@ def check_module(
     return results
 
 
-def _linears(module: torch.nn.Module) -> list[ShardedLinear]:
-    return [layer for layer in module.modules() if isinstance(layer, ShardedLinear)]
+def _linears(module: torch.nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if hasattr(layer, "quantize_")]
 
 
 def _schemes(module: torch.nn.Module) -> set[Scheme]:
-    return {linear.scheme for linear in _linears(module) if linear.scheme}
+    return {linear.scheme for linear in _linears(module) if getattr(linear, "scheme", None)}
 
 
 def _available(dtype: torch.dtype, schemes: set[Scheme]) -> Iterator[str]:
@@ -133,7 +132,7 @@ def _causes(
     module: torch.nn.Module, x: torch.Tensor, y: torch.Tensor, expected: torch.Tensor, limit: Error
 ) -> list[str]:
     """The mistakes that turn the module's own result into whichever side differs from it."""
-    if any(linear.tp_size > 1 for linear in _linears(module)):
+    if any(getattr(linear, "tp_size", 1) > 1 for linear in _linears(module)):
         return []  # running it again would wait for ranks that may not have failed
     own = _own_result(module, x)
     if own is None or not own.shape == y.shape == expected.shape:

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from glulam.distributed import collectives, mpi
+from glulam.distributed import collectives
 from glulam.errors import ArgumentError
-from glulam.layers.sharded import ShardedLinear
 
 SAMPLE_TOKENS = 512
 """The most tokens that are kept of a layer's inputs, to measure its error on."""
@@ -55,24 +54,10 @@ def run_batch(model: torch.nn.Module, batch: Any) -> None:
         model(*batch if isinstance(batch, tuple | list) else (batch,))
 
 
-def tp_rank(linear: ShardedLinear) -> int:
-    """This process's place in the layer's group, which must be live."""
-    if linear.tp_size == 1:
-        return 0
-    rank, group = mpi.mpi_rank(), linear.tp_group or []
-    holder = linear.mapping.rank if linear.mapping else rank
-    if holder != rank or rank not in group or max(group) >= mpi.mpi_world_size():
-        raise ArgumentError(
-            f"quantizing one of {linear.tp_size} shards needs the maxima of all of them, and "
-            "their ranks are not running; quantize before you shard, or run under mpirun"
-        )
-    return group.index(rank)
-
-
 class Observer:
     """What one linear was given: the largest magnitude, and an even `sample` of the tokens."""
 
-    def __init__(self, linear: torch.nn.Module, keep_sample: bool) -> None:
+    def __init__(self, linear: Any, keep_sample: bool) -> None:
         self.linear = linear
         self.sample: torch.Tensor | None = None
         self._keep_sample, self._stride = keep_sample, 1
@@ -85,16 +70,15 @@ class Observer:
             while len(sample) > SAMPLE_TOKENS:
                 sample, self._stride = sample[::2], self._stride * 2
             self.sample = sample.clone()
-        if isinstance(self.linear, ShardedLinear) and self.linear._axis == 1:
-            # An activation need not be zero on padding.
-            x = x[..., : self.linear._split.real_channels(tp_rank(self.linear))]
+        if hasattr(self.linear, "unpadded"):
+            x = self.linear.unpadded(x)
         if x.numel():
             self._largest = torch.maximum(self._largest, x.abs().max().float())
 
     def maximum(self, name: str) -> torch.Tensor:
         """The largest magnitude over the linear's whole group, if a scale can come from it."""
         largest = self._largest
-        if isinstance(self.linear, ShardedLinear) and self.linear.tp_size > 1:
+        if getattr(self.linear, "tp_size", 1) > 1:
             largest = collectives.all_gather(largest, tuple(self.linear.tp_group or ())).amax(0)
         if 0 < (value := largest.item()) < torch.inf:
             return largest

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,11 +10,10 @@ from typing import Any
 import torch
 
 from glulam.errors import ArgumentError
-from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE, ShardedLinear
+from glulam.layers.channels import realign
 from glulam.quantization.schemes import SCHEMES, Scheme, SchemeLike, as_scheme
-from glulam.transforms import parts
-from glulam.transforms.calibrate import Observer, calibrate, tp_rank
-from glulam.transforms.rebuild import M, Unit, copy_with, units
+from glulam.transforms.calibrate import Observer, calibrate
+from glulam.transforms.copying import M, copied, layers_with
 from glulam.transforms.report import Report, layer_error
 
 
@@ -25,38 +25,46 @@ def quantize_model(
     exclude: Iterable[str] = (),
     report: bool | None = None,
 ) -> M:
-    """A copy of `model` with every glulam linear in `scheme`, but for those in `exclude`.
+    """A copy of `model` with every layer that has a `quantize_` method in `scheme`.
 
     `calibration` holds input batches. Only a static scheme needs them: it takes each layer's
-    scale from the largest magnitude that the layer is given. `exclude` holds parts of paths,
-    such as "layers.0" or "*.proj". Each layer's error is measured, on the batches if there are
-    any, and one above 15% is a warning. `report` turns the progress bar and the table of errors
-    on or off; by default they show for several layers on a terminal.
+    scale from the largest magnitude that the layer is given. `exclude` names layers to leave,
+    by parts of paths such as "layers.0" or "*.proj". Each layer's error is measured, on the
+    batches if there are any, and one above 15% is a warning. `report` turns the progress bar and
+    the table of errors on or off; by default they show for several layers on a terminal.
     """
     chosen = as_scheme(scheme)
     if chosen is None:
         raise ArgumentError(f"{scheme!r} quantizes nothing; choose from {', '.join(SCHEMES)}")
-    found = units(model, "quantize")
-    linears = {path: linear for unit in found for path, linear in unit.linears.items()}
-    wanted = included(linears, exclude)
+    layers = layers_with("quantize_", model, "quantize")
+    wanted = included(layers, exclude)
     for path in wanted:
-        tp_rank(linears[path])
-        if present := linears[path].scheme:
-            raise ArgumentError(
-                f"{path or 'the layer'} is already in {present.name}; quantize a float one"
-            )
-        check_finite(path, linears[path].weight)
-    found = [unit for unit in found if any(path in wanted for path in unit.linears)]
-    groups = [unit.linears for unit in found]
-    maxima, samples = observe(model, groups, wanted, chosen, calibration)
+        if hasattr(layers[path], "check_quantizable"):
+            layers[path].check_quantizable(path or "the layer")
+    blocks = {path: x for path, x in _blocks(model, layers).items() if x.keys() & wanted}
+    maxima, samples = observe(model, blocks.values(), wanted, chosen, calibration)
     errors = Report(chosen.name, calibration is not None, report)
-    replacements: dict[torch.nn.Module, torch.nn.Module] = {}
-    for unit, sample in errors.track(list(zip(found, samples, strict=True))):
-        new = quantized_linears(unit, chosen, maxima)
-        error = layer_error(unit.module, copy_with(unit.module, new), sample)
-        errors.add(unit.path or type(model).__name__, error)
-        replacements.update(new.items())
-    return copy_with(model, replacements)
+    with copied(model) as result:
+        for block, sample in errors.track(list(zip(blocks, samples, strict=True))):
+            for path in filter(maxima.__contains__, blocks[block]):
+                result.get_submodule(path).quantize_(chosen, maxima[path])  # type: ignore[operator]
+            old, new = model.get_submodule(block), result.get_submodule(block)
+            realign(new)
+            if hasattr(old, "plain_forward"):
+                errors.add(block or type(model).__name__, layer_error(old, new, sample))
+        realign(result)
+    return result
+
+
+def _blocks(model: torch.nn.Module, layers: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The layers, by the path of the outermost stock layer that holds them, such as an MLP."""
+    stock = {path for path, module in model.named_modules() if hasattr(module, "plain_forward")}
+    blocks: dict[str, dict[str, Any]] = {}
+    for path, layer in layers.items():
+        around = itertools.accumulate(path.split("."), "{}.{}".format)
+        block = next((outer for outer in ("", *around) if outer in stock), path)
+        blocks.setdefault(block, {})[path] = layer
+    return blocks
 
 
 def matches(path: str, pattern: str) -> bool:
@@ -74,12 +82,6 @@ def included(paths: Collection[str], exclude: Iterable[str]) -> list[str]:
                 f"their paths are like {next(iter(paths))!r}"
             )
     return [path for path in paths if not any(matches(path, pattern) for pattern in patterns)]
-
-
-def check_finite(path: str, weight: torch.Tensor) -> None:
-    if weight.is_meta or not torch.stack(weight.detach().aminmax()).isfinite().all():
-        fault = "is on the meta device" if weight.is_meta else "is not finite"
-        raise ArgumentError(f"the weight of {path or 'the layer'} {fault}; load real weights")
 
 
 def observe(
@@ -102,21 +104,3 @@ def observe(
         raise ArgumentError(f"{scheme.name} needs input batches; pass calibration=[x, ...]")
     maxima = {path: observers[path].maximum(path) if scheme.static else None for path in wanted}
     return maxima, [observer.sample for observer in firsts]
-
-
-def quantized_linears(
-    unit: Unit, scheme: Scheme, maxima: Mapping[str, torch.Tensor | None]
-) -> dict[torch.nn.Module, ShardedLinear]:
-    """A successor for each linear of `unit`. Those that `maxima` names are in `scheme`."""
-    schemes = {path: scheme if path in maxima else x.scheme for path, x in unit.linears.items()}
-    successors: dict[torch.nn.Module, ShardedLinear] = {}
-    for path, variant in unit.variants(schemes).items():
-        whole = parts.gather(unit.linears[path])
-        if path in maxima:
-            whole[WEIGHT_SCALE] = scheme.weight.scale_for(whole["weight"])
-            whole["weight"] = scheme.weight.encode(whole["weight"], whole[WEIGHT_SCALE])
-        if scheme.activation and (maximum := maxima.get(path)) is not None:
-            whole[INPUT_SCALE] = scheme.activation.scale_from(maximum)
-        parts.take(variant, whole, tp_rank(variant))
-        successors[unit.linears[path]] = variant
-    return successors

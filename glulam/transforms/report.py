@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from glulam import logger
 from glulam.distributed.mpi import mpi_rank
 from glulam.errors import require
-from glulam.layers.mlp import MLP
-from glulam.layers.sharded import ShardedLinear
 
 T = TypeVar("T")
 
@@ -33,18 +31,19 @@ def random_tokens(like: torch.Tensor, width: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def layer_error(
-    original: MLP | ShardedLinear, quantized: torch.nn.Module, sample: torch.Tensor | None
-) -> float:
-    """The relative error of a layer's output, on `sample` or else on random tokens."""
-    first = original.fc if isinstance(original, MLP) else original
+def layer_error(original: Any, quantized: Any, sample: torch.Tensor | None) -> float | None:
+    """The relative error of a layer's output, on `sample` or else on random tokens.
+
+    It is that of the stock layer, since a subclass's own forward may take other arguments. A lone
+    shard has none if the scheme's blocks have moved its channels.
+    """
     if sample is None or len(sample) == 0:
-        sample = random_tokens(first.weight, first.in_features)
-    x = sample.to(first.dtype).nan_to_num(0.0, 0.0, 0.0)
-    # A subclass's own forward may take other arguments.
-    stock = next(cls for cls in type(original).__mro__ if cls.__module__.startswith("glulam."))
-    forward = stock.forward  # type: ignore[attr-defined]
-    return relative_error(forward(quantized, x), forward(original, x))
+        sample = random_tokens(next(original.parameters()), original.in_features)
+    x = sample.to(original.dtype).nan_to_num(0.0, 0.0, 0.0)
+    if quantized.in_features != original.in_features:
+        return None
+    actual, expected = quantized.plain_forward(x), original.plain_forward(x)
+    return relative_error(actual, expected) if actual.shape == expected.shape else None
 
 
 class Report:
@@ -74,7 +73,9 @@ class Report:
             style = None if error <= WARN_ABOVE else "yellow"
             console.out(f"{name:{width}}  {error:6.2%}", style=style, highlight=False)
 
-    def add(self, name: str, error: float) -> None:
+    def add(self, name: str, error: float | None) -> None:
+        if error is None:
+            return
         self._errors[name] = error
         if mpi_rank():
             return

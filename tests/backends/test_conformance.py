@@ -9,6 +9,7 @@ from support.oracle import ACTIVATIONS, relative_error
 import glulam
 from glulam.layers import MLP, ColumnLinear, GatedMLP
 from glulam.quantization import SCHEMES
+from glulam.runtime.storage.plan import serialize
 from glulam.testing import assert_close
 
 ALL_SCHEMES = (None, *SCHEMES)
@@ -132,7 +133,7 @@ def test_fp8_saturates_and_keeps_each_linears_scales(backend, dtype, scheme):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_tensorrt_builds_each_activation(name, dtype):
     engine = glulam.build(MLP(32, 48, name, dtype=dtype), backend="tensorrt")
-    assert len(engine._program.serialize()) > 2 * 32 * 48 * 2
+    assert len(serialize(engine._program)) > 2 * 32 * 48 * 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -142,7 +143,7 @@ def test_a_tensorrt_engine_holds_8_bit_weights(scheme, dtype):
         mlp = quantized(
             GatedMLP(576, ffn, "silu", dtype=dtype), scheme, normal(4, 576, dtype=dtype)
         )
-        return len(glulam.build(mlp, backend="tensorrt")._program.serialize())
+        return len(serialize(glulam.build(mlp, backend="tensorrt")._program))
 
     assert size(1536) - size(512) < 1.4 * 3 * 576 * 1024
 

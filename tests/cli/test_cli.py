@@ -211,3 +211,9 @@ def test_figures_are_printed_in_their_own_unit(capsys):
     assert times == ["2.5 s", "123 ms", "1 s", "50 us", "1230 s"]
     output.print_json({"error": float("nan")})
     assert capsys.readouterr().out == '{"error": null}\n'
+
+
+@pytest.mark.parametrize("option", ["--help", "--version"])
+def test_help_and_version_do_not_import_torch(option):
+    check = f"import sys, glulam.cli as c; c.main([{option!r}]); sys.exit('torch' in sys.modules)"
+    assert "glulam" in subprocess.check_output([sys.executable, "-c", check], text=True)

@@ -8,10 +8,12 @@ import pytest
 import torch
 from support import oracle
 from support.backends import quantized
+from support.launches import Function
 from support.oracle import relative_error
 from support.sm90 import compile_launches
 
 import glulam
+from glulam import functional as fn
 from glulam.bench.cases import FLOAT, SUITES, make_block
 from glulam.kernels.matmul import tiles
 from glulam.kernels.matmul.problem import Problem, Tile
@@ -58,6 +60,23 @@ def test_each_scheme_compiles_to_hoppers_matrix_instructions():
         assert re.search(pattern, kernel["ptx"])
         assert kernel["shared"] <= (227 if "hopper" in kernel["name"] else 99) * 1024
         assert not overwrites_operands_in_flight(kernel["ptx"])
+
+
+def with_residuals(mlp):
+    """Both of its kernels have further operands: the gate's a row, and the last a matrix."""
+    gains = torch.rand(mlp.ffn_hidden_size).to(mlp.dtype)
+    return Function(lambda x, f: x + f.proj(gains * fn.silu(f.fc(x)) * f.gate(x)), mlp)
+
+
+def launch_residuals():
+    for scheme, tokens in ((None, 256), ("fp8_block", 256), ("int8", 1), ("int8_weight_only", 40)):
+        mlp, x = GatedMLP(256, 512, "silu", dtype="bfloat16"), torch.randn(tokens, 256).bfloat16()
+        glulam.build(with_residuals(quantized(mlp, scheme, x)), backend="triton", example=x)(x)
+
+
+def test_a_residual_compiles_into_the_hopper_kernel():
+    names = [kernel["name"] for kernel in compile_launches(launch_residuals)]
+    assert names.count("hopper_matmul") == 8
 
 
 def other_gpus_tile(problem, tokens, _, choose=tiles.choose_tile):
@@ -108,7 +127,7 @@ def test_every_size_class_gets_a_tile_that_triton_can_compile():
     problems = (
         Problem(1024, 4096),
         replace(eight_bits, block=128, scale_rows=128),
-        replace(eight_bits, block=32, scale_rows=1, widen=True),
+        replace(eight_bits, block=32, exponent_scales=True, scale_rows=1, widen=True),
         replace(eight_bits, x_bytes=2, scale_rows=1, widen=True),
     )
     sizes = set(map(tiles.size_class, range(1, 1000)))
@@ -149,7 +168,27 @@ def test_every_hopper_tile_at_ragged_edges(scheme, activation, monkeypatch):
             return options[index % len(options)]
 
         monkeypatch.setattr(tiles, "choose_tile", choose)
-        assert relative_error(engine._run(x.cuda()), expected) < (0.03 if scheme else 1.5e-3)
+        assert relative_error(engine._run([x.cuda()])[0], expected) < (0.03 if scheme else 1.5e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [None, "fp8", "int8", "fp8_block", *WIDENED])
+def test_every_hopper_tile_reads_further_operands(scheme, monkeypatch):
+    hidden, ffn = (384, 640) if scheme == "fp8_block" else (400, 656)
+    mlp, x = GatedMLP(hidden, ffn, "silu", dtype="float16"), torch.randn(333, hidden).half()
+    module = quantized(with_residuals(mlp), scheme, x)
+    engine, expected = glulam.build(module, backend="triton", example=x), module(x) - x
+    strided = x.cuda().T.contiguous().T
+    assert relative_error(engine._run([strided[:3]])[0].cpu() - x[:3], expected[:3]) < 0.03
+    for index in (0, 6, 13, 12 if scheme in WIDENED else 16):
+
+        def choose(problem, *_, index=index):
+            options = list(tiles._candidates(problem))
+            return options[index % len(options)]
+
+        monkeypatch.setattr(tiles, "choose_tile", choose)
+        y = engine._run([x.cuda()])[0].cpu()
+        assert relative_error(y - x, expected) < (0.03 if scheme else 3e-3)
 
 
 @pytest.mark.gpu
@@ -172,7 +211,7 @@ def test_token_counts_on_each_side_of_every_size_class(scheme):
     layer = quantized(mlp, scheme, x)
     engine, expected = glulam.build(layer, backend="triton"), oracle.mlp(mlp, x, layer)
     for tokens in (1, 4, 5, 9, 17, 33, 65, 129, 257, 513, 777):
-        error = relative_error(engine._run(x[:tokens].cuda()), expected[:tokens])
+        error = relative_error(engine._run([x[:tokens].cuda()])[0], expected[:tokens])
         assert error < (0.04 if scheme else 0.01), tokens
 
 
@@ -191,10 +230,12 @@ def test_each_block_meets_its_own_scales(scheme, depth):
     layer = glulam.quantize_model(layer, scheme)
     engine = glulam.build(layer, backend="triton")
     for tokens in (1, 3, 8, 13, 32, 600):
-        assert relative_error(engine._run(x[:tokens].cuda()), layer(x[:tokens])) < 1.5e-3, tokens
+        assert relative_error(engine._run([x[:tokens].cuda()])[0], layer(x[:tokens])) < 1.5e-3, (
+            tokens
+        )
     x = x[:32]
     batched = glulam.build(layer, backend="triton", example=x.view(4, 8, depth))
     assert torch.equal(batched(x.view(4, 8, depth).cuda()).flatten(0, 1), engine(x.cuda()))
     x[1, -1] = torch.nan
     for tokens in (3, 32):
-        assert engine._run(x[:tokens].cuda()).isnan().sum(1).tolist()[:3] == [0, 384, 0]
+        assert engine._run([x[:tokens].cuda()])[0].isnan().sum(1).tolist()[:3] == [0, 384, 0]

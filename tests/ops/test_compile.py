@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from support.activations import FORMATS
@@ -113,3 +116,9 @@ def test_a_cuda_graph_replays_on_new_data(run):
         x.normal_(std=size)
         graph.replay()
         assert_alike(captured, run(x))
+
+
+def test_the_first_use_of_the_package_may_be_inside_compiled_code():
+    function = "torch.compile(lambda x: glulam.ops.relu(x), fullgraph=True, backend='eager')"
+    script = f"import glulam, torch; assert {function}(torch.tensor([-1., 2.])).tolist() == [0, 2]"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -55,7 +55,7 @@ def test_every_name_and_signature_holds():
 
 
 def test_every_flag_holds():
-    today = api.flags(cli.app)
+    today = api.flags(cli.application())
     assert not [(name, x) for name, flags in FLAGS.items() for x in flags if x not in today[name]]
 
 

@@ -14,8 +14,8 @@ import glulam
 from glulam.backends.tensorrt import api
 from glulam.errors import EngineError
 from glulam.runtime import saving
-from glulam.runtime.config import FORMAT_VERSION
 from glulam.runtime.loading import verify_files
+from glulam.runtime.storage.config import FORMAT_VERSION
 from glulam.testing import assert_close
 from glulam.testing.ranks import run_on_ranks
 

@@ -14,7 +14,8 @@ from glulam.errors import ArgumentError, EngineError
 from glulam.kernels.matmul.tiles import size_class
 from glulam.quantization.schemes import SCHEMES
 from glulam.runtime import Session
-from glulam.runtime.replay import MOST_TOKENS, bucket_of
+from glulam.runtime.storage.plan import serialize
+from glulam.runtime.tokens import MOST_TOKENS, bucket_of
 
 CASE = Case(8, 20, dtype=torch.float16)
 ON_GPU = [f"{backend}-cuda" for backend in ("torch", "triton", "tensorrt")]
@@ -129,7 +130,7 @@ def test_sizes_that_nothing_divides(scheme):
 @everywhere
 def test_a_session_refuses_what_an_engine_runs_in_pieces(place):
     engine, x, y = built(place)
-    session = Session.from_serialized_engine(engine._program.serialize())
+    session = Session.from_serialized_engine(serialize(engine._program))
     out = torch.empty_like(x)
     with pytest.raises(ArgumentError, match=r"x \[9, 8\] is outside .*\[1..8, 8\]"):
         session.run({"x": x[:9]}, {"y": out[:9]}, 0)

@@ -19,10 +19,12 @@ from support.sharding import Case, build_rank, save_ranks
 import glulam
 from glulam.errors import ArgumentError, EngineError, ParallelError
 from glulam.quantization.schemes import SCHEMES
-from glulam.runtime import load_engine, saves, saving
-from glulam.runtime.config import MOST_BYTES
-from glulam.runtime.folder import read_config
+from glulam.runtime import load_engine, saving
 from glulam.runtime.loading import verify_files
+from glulam.runtime.storage import saves
+from glulam.runtime.storage.checks import MOST_BYTES
+from glulam.runtime.storage.folder import read_config
+from glulam.runtime.storage.plan import serialize
 
 CASE = Case()
 X = CASE.tokens(3)
@@ -38,7 +40,7 @@ def build(seed=0):
 
 def plans(folder):
     ranks = range(len(read_config(folder).ranks))
-    return [load_engine(folder, rank=rank)._program.serialize() for rank in ranks]
+    return [serialize(load_engine(folder, rank=rank)._program) for rank in ranks]
 
 
 @pytest.mark.parametrize("scheme", [None, *SCHEMES])
@@ -58,7 +60,7 @@ def test_one_process_saves_every_rank(backend, tmp_path):
     save_ranks(Case(dtype=torch.float16).model(), 2, tmp_path, backend, max_tokens=64)
     assert names(tmp_path) == ["config.json", "rank0.engine", "rank1.engine"]
     config = json.loads((tmp_path / "config.json").read_text())
-    assert (config["format_version"], config["glulam_version"]) == (1, glulam.__version__)
+    assert (config["format_version"], config["glulam_version"]) == (2, glulam.__version__)
     assert (config["backend"], config["mapping"]["tp_size"]) == (backend, 2)
     assert (config["tensorrt_version"] is None) == (backend != "tensorrt")
     assert config["ranks"][1]["inputs"][0]["ranges"][0]["max"] == [64, 8]
@@ -82,7 +84,7 @@ def test_a_rebuild_shows_only_when_its_last_rank_is_saved(tmp_path):
         load_engine(tmp_path, rank=0)
     save_ranks(CASE.model(2), 2, tmp_path)  # starts anew, so the rank of seed 1 is dropped
     assert names(tmp_path) == ["config.json", "rank0.engine", "rank1.engine"]
-    assert plans(tmp_path) == [build_rank(CASE.model(2), r, 2)._program.serialize() for r in (0, 1)]
+    assert plans(tmp_path) == [serialize(build_rank(CASE.model(2), r, 2)._program) for r in (0, 1)]
 
 
 def test_an_unfinished_save_is_reported_at_exit(tmp_path, caplog):
@@ -126,7 +128,7 @@ def stop_at(count, action):
 
 def test_a_save_that_is_killed_at_any_step_leaves_a_whole_engine(tmp_path):
     old, new = ([build_rank(CASE.model(n), r, n) for r in range(n)] for n in (3, 2))
-    wanted = [[engine._program.serialize() for engine in ranks] for ranks in (old, new)]
+    wanted = [[serialize(engine._program) for engine in ranks] for ranks in (old, new)]
     seen = []
     for count in itertools.count():
         for engine in old:

@@ -15,12 +15,13 @@ import torch
 from support.sharding import Case
 
 import glulam
-from glulam.backends import plan as plans
 from glulam.backends.tensorrt import api
 from glulam.errors import EngineError, GlulamError
-from glulam.graph.encoding import MOST_NODES, MOST_STEPS
 from glulam.runtime import Session, load_engine
-from glulam.runtime.config import digest
+from glulam.runtime.storage import plan as plans
+from glulam.runtime.storage.checks import MOST_BYTES, MOST_NODES, MOST_STEPS
+from glulam.runtime.storage.config import digest
+from glulam.runtime.storage.plan import serialize
 
 CASE = Case(8, 12, "blocks", "fp8_rowwise", torch.float16)
 X = CASE.tokens(3)
@@ -91,7 +92,7 @@ def test_damaged_bytes_never_reach_a_backend(backend, name, tmp_path):
             assert name in str(error)
             refused += 1
         else:
-            assert engine._program.serialize() == original._program.serialize()
+            assert serialize(engine._program) == serialize(original._program)
             assert engine._program.description == original._program.description
             assert engine.mapping == original.mapping
     assert refused > 100
@@ -140,7 +141,7 @@ def formula_of(data):
     [
         (lambda data: data["nodes"].extend([0] * MOST_NODES), "nodes, and the limit is 50,000"),
         (lambda data: formula_of(data)["steps"].extend([0] * MOST_STEPS), "limit is 1,000"),
-        (lambda data: data.update(padding=" " * plans.MOST_GRAPH_BYTES), "bytes of graph"),
+        (lambda data: data.update(padding=" " * MOST_BYTES), "bytes of graph"),
         (lambda data: data["tensors"].append(["int8", [2**30] * 3]), "bytes of weights"),
         (lambda data: formula_of(data)["steps"].append(["exit()", [0]]), "cannot hold the step"),
         (lambda data: formula_of(data)["steps"].append(["neg", ["exit()"]]), "cannot hold"),
@@ -161,9 +162,9 @@ def test_deep_nesting_is_refused(tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    newer = {"format_version": 2, "glulam_version": "9.0", "ranks": "in another layout"}
+    newer = {"format_version": 3, "glulam_version": "9.0", "ranks": "in another layout"}
     edit_config(saved(tmp_path), lambda data: data.update(newer), reseal=False)
-    with pytest.raises(EngineError, match=r"config\.json is in format 2, from glulam 9.0.*upgrade"):
+    with pytest.raises(EngineError, match=r"config\.json is in format 3, from glulam 9.0.*upgrade"):
         load_engine(tmp_path)
 
 

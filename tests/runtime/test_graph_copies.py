@@ -15,38 +15,46 @@ from glulam.runtime.replay import Replays
 pytestmark = pytest.mark.gpu
 
 
-def doubled(x):
-    return (2 * x.T.contiguous()).T
+def doubled(xs):
+    return [(2 * x.T.contiguous()).T for x in xs]
 
 
 def check_calls(replays):
     """Queue calls behind a busy GPU, so that each is aimed before the one ahead of it has run."""
     inputs = [torch.randn(tokens, 2**14, device="cuda") for tokens in (1, 3, 4, 300, 384)]
     for x in inputs:
-        replays.run(doubled, x)
+        replays.run(doubled, [x])
     torch.cuda.empty_cache()
     inputs = [torch.randn_like(x) for x in inputs * 8]
     torch.cuda._sleep(100_000_000)
-    results = [replays.run(doubled, x) for x in inputs]
+    results = [replays.run(doubled, [x])[0] for x in inputs]
     assert all(torch.equal(y, 2 * x) for x, y in zip(inputs, results, strict=True))
 
 
 def test_queued_calls_keep_their_own_inputs_and_results():
-    replays = Replays(512)
+    replays = Replays()
     check_calls(replays)
-    for view in replays._views.values():
-        assert view.copy_in.aim(view.x, torch.empty_like(view.x))
-        assert view.copy_out.aim(torch.empty_like(view.y), view.y)
+    for replay in replays._graphs.values():
+        ((x, copy_in),), ((y, copy_out),) = replay.inputs, replay.outputs
+        assert copy_in.aim(x, torch.empty_like(x))
+        assert copy_out.aim(torch.empty_like(y), y)
 
 
 def test_a_subclass_is_asked_for_its_values():
-    x = torch.randn(3, 8, device="cuda")
-    assert torch.equal(Replays(512).run(doubled, AsyncCollectiveTensor(x)), 2 * x)
+    replays = Replays()
+    for x in torch.randn(2, 3, 8, device="cuda"):
+        assert torch.equal(replays.run(doubled, [AsyncCollectiveTensor(x)])[0], 2 * x)
+
+
+def test_inputs_of_one_shape_and_any_strides_stay_apart():
+    replays = Replays()
+    for a, b in torch.randn(3, 2, 4, 4, device="cuda").mT:
+        assert all(map(torch.equal, replays.run(doubled, [a, b]), [2 * a, 2 * b]))
 
 
 def test_without_nvidias_bindings(monkeypatch):
     monkeypatch.setattr(graph_copy, "_driver", lambda: None)
-    check_calls(Replays(512))
+    check_calls(Replays())
 
 
 def test_a_copy_that_cuda_refuses_is_skipped_until_it_is_aimed_again():
@@ -72,7 +80,7 @@ def test_every_allocator_and_a_change_of_mapping(allocator):
 
 
 if __name__ == "__main__":
-    shared = Replays(512)
+    shared = Replays()
     for expandable in (True, False, True):
         check_calls(shared)
         torch.cuda.empty_cache()

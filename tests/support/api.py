@@ -57,7 +57,7 @@ def flags(app):
 
 
 if __name__ == "__main__":
-    from glulam.cli import app
+    from glulam.cli import application
 
-    rows = {**describe(), "flags": flags(app)}
+    rows = {**describe(), "flags": flags(application())}
     print("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items()) + "\n}")

@@ -6,6 +6,9 @@ import torch
 import glulam
 
 GPU = torch.cuda.is_available()
+HERE = pytest.mark.gpu if GPU else lambda test: test
+"""Marks a test that runs anywhere, and on the GPU if there is one."""
+
 DTYPES = ("float32", "float16", "bfloat16")
 
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from glulam import logger
-from glulam.backends.program import Description, Step
+from glulam.backends.program import Step, ports_of
 from glulam.backends.tensorrt import api, progress, refit
 from glulam.backends.tensorrt.options import Options
-from glulam.backends.tensorrt.program import TensorRTProgram, engine_name
+from glulam.backends.tensorrt.program import TensorRTProgram, describe, engine_name
 from glulam.backends.tensorrt.translate import Translator
 from glulam.dtypes import as_dtype
 from glulam.errors import ArgumentError, EngineError, GlulamError
 from glulam.graph.network import Network
-from glulam.graph.node import COLLECTIVES, Graph, Node
+from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port, read_dim_range
 
 
@@ -44,7 +44,7 @@ def build_program(network: Network, options: Options) -> TensorRTProgram:
     trt_network = translator.network
     if not trt_network.num_outputs:
         raise ArgumentError("the network has no output; call mark_output on a tensor")
-    graph = Graph({}, {str(index): node for index, node in enumerate(translator._tensors)})
+    graph = Graph({}, {str(index): node for index, node in enumerate(translator.tensors)})
     inputs = _inputs(translator)
     config = options.config_for(inputs)
     if any(n.op in ("linear", "matmul") and n.dtype == torch.float32 for n in graph.nodes):
@@ -58,12 +58,10 @@ def build_program(network: Network, options: Options) -> TensorRTProgram:
     if options.has_own_profiles:  # only the engine can tell their ranges
         return TensorRTProgram(plan)
     outputs = tuple(_port(trt_network.get_output(i)) for i in range(trt_network.num_outputs))
-    tokenwise = not network._has_raw_parts() and network._graph().is_tokenwise()
     if network._translator is None:  # our shapes may be more exact than TensorRT's
-        outputs = tuple(Port(name, x.dtype, x.shape) for name, x in network._outputs.items())
-    groups, steps = tuple(translator.groups), tuple(_steps(graph))
-    description = Description("tensorrt", inputs, outputs, groups, tokenwise, steps)
-    return TensorRTProgram(plan, description)
+        exact = {port.name: port for port in ports_of(network._outputs)}
+        outputs = tuple(exact.get(port.name, port) for port in outputs)
+    return TensorRTProgram(plan, describe(inputs, outputs, translator.groups, _steps(graph)))
 
 
 def _build(trt_network: Any, config: Any) -> bytes:
@@ -98,7 +96,7 @@ def refit_plan(plan: bytes, network: Network, builder: Any) -> bytes:
     refit.check_structure(plan, translator)
     if torch.cuda.is_available() and program.engine.refittable:
         return refit.refitted(program, translator)
-    return build_program(network, Options(lambda: builder, named=True)).serialize()
+    return build_program(network, Options(lambda: builder, named=True)).plan
 
 
 def _port(tensor: Any) -> Port:
@@ -109,22 +107,27 @@ def _inputs(translator: Translator) -> tuple[Port, ...]:
     """The TensorRT network's inputs, of which the user may have added or renamed some."""
     source, network = translator.source, translator.network
     renamed = {name: translator.tensor(node).name for name, node in source._inputs.items()}
-    ranges = {renamed.get(port.name, port.name): port.ranges for port in source._ports}
+    declared = {renamed.get(port.name, port.name): port for port in source._ports}
     ports = (_port(network.get_input(index)) for index in range(network.num_inputs))
+    pairs = ((port, declared.get(port.name, port)) for port in ports)
     return tuple(
-        replace(port, ranges=ranges.get(port.name) or read_dim_range(port.shape, None))
-        for port in ports
+        replace(port, ranges=ours.ranges or read_dim_range(port.shape, None), axes=ours.axes)
+        for port, ours in pairs
     )
 
 
 def _steps(graph: Graph) -> list[Step]:
-    shown = [n for n in graph.nodes if n.inputs and n not in graph.fixed]
-    return [Step.of([node], _layers(node)) for node in shown if node.op not in ("scale", "part")]
+    shown = [n for n in graph.nodes if n.is_computed and n not in graph.fixed]
+    return [
+        Step.of([node], _layers(node))
+        for node in shown
+        if node.op not in ("scale", "part", "result")
+    ]
 
 
 def _layers(node: Node) -> str:
     """Which of TensorRT's layers stand for a node. TensorRT chooses and fuses the kernels."""
-    if node.op in COLLECTIVES:
+    if "group" in node.attrs:
         return "TensorRT collective over NCCL"
     format = node.attrs.get("format") or node.attrs.get("x_format")
     composed = format is not None and format.rows == 1 and not format.exponent_scale

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from glulam import logger
-from glulam.backends.program import Description, Program
+from glulam.backends.program import Description, Program, Step
 from glulam.backends.tensorrt import api
+from glulam.backends.tensorrt.translate import NEXT
 from glulam.distributed import mpi, nccl
 from glulam.dtypes import as_dtype
 from glulam.errors import EngineError
 from glulam.graph.ports import Port, ShapeRange, choose_profile
-from glulam.graph.rules import Spec
+from glulam.graph.shapes import Spec
 
 _ALIGNMENT = 256
 _RECENT_SHAPES = 4
@@ -30,6 +31,20 @@ def engine_name(groups: Iterable[Sequence[int]]) -> str:
     return " ".join(["glulam", *(f"ranks={','.join(map(str, group))}" for group in groups)])
 
 
+def describe(
+    inputs: Sequence[Port],
+    outputs: Sequence[Port],
+    groups: Iterable[tuple[int, ...]],
+    steps: Iterable[Step] = (),
+) -> Description:
+    """The description of an engine with these ports, some pairs of which may be its state."""
+    names = {port.name for port in outputs}
+    state = tuple(Port(x.name, x.dtype, x.shape) for x in inputs if x.name + NEXT in names)
+    hidden = {port.name + end for port in state for end in ("", NEXT)}
+    given, taken = (tuple(p for p in ports if p.name not in hidden) for ports in (inputs, outputs))
+    return Description("tensorrt", given, taken, tuple(groups), tuple(steps), state)
+
+
 class TensorRTProgram(Program):
     """The plan is loaded onto the GPU on first use, so that it can be built and saved with none.
 
@@ -38,7 +53,8 @@ class TensorRTProgram(Program):
     """
 
     def __init__(self, plan: bytes, description: Description | None = None) -> None:
-        self._plan = plan
+        super().__init__()
+        self.plan = plan
         self._lock = threading.RLock()
         self._specialized: set[Hashable] = set()
         self._warned = False
@@ -65,10 +81,7 @@ class TensorRTProgram(Program):
             inputs.append(Port(*port, tuple(ShapeRange(*map(tuple, shapes)) for shapes in bounds)))
         groups = re.findall(r"^glulam ranks=([\d,]+)", engine.name)
         ranks = tuple(tuple(map(int, group.split(","))) for group in groups)
-        return Description("tensorrt", tuple(inputs), tuple(outputs), ranks)
-
-    def serialize(self) -> bytes:
-        return self._plan
+        return describe(inputs, outputs, ranks)
 
     @property
     def compiles_each_shape(self) -> bool:
@@ -93,7 +106,7 @@ class TensorRTProgram(Program):
     @cached_property
     def engine(self) -> Any:
         with torch.cuda.device(self.device()):
-            engine = self.runtime.deserialize_cuda_engine(self._plan)
+            engine = self.runtime.deserialize_cuda_engine(self.plan)
         if engine is None:
             raise api.failure("load the engine", api.refusal_remedy())
         return engine
@@ -107,6 +120,11 @@ class TensorRTProgram(Program):
         for group in self.description.groups:
             if not context.set_communicator(nccl.communicator(group, self.device()).capsule()):
                 raise api.failure(f"join the ranks {list(group)}")
+
+    def state_buffers(self) -> dict[str, torch.Tensor]:
+        """The state, under the names of both the inputs and the outputs that it is bound to."""
+        state = self.state_on(self.device())
+        return {name + end: x for name, x in state.items() for end in ("", NEXT)}
 
     def _specializes(self, key: Hashable) -> bool:
         """Whether these shapes are among the first, which get kernels of their own."""
@@ -193,6 +211,7 @@ class TensorRTProgram(Program):
             scratch = torch.empty(size, dtype=torch.uint8, device=device)
             context.set_device_memory(scratch.data_ptr(), size)
             bound = {name: _bindable(x) for name, x in inputs.items()} | results
+            bound |= self.state_buffers()
             for name, tensor in bound.items():  # an empty tensor has no address, but needs one
                 context.set_tensor_address(name, tensor.data_ptr() or scratch.data_ptr())
             with nccl.watched(self.description.groups, device):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,19 +14,42 @@ from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.program import TensorRTProgram
 from glulam.backends.tensorrt.translate import Translator
 from glulam.errors import ArgumentError
-from glulam.graph.node import ancestors
+from glulam.formula.gates import GateLayout
+from glulam.formula.tracing import Formula
+from glulam.graph.node import Node, ancestors
+from glulam.graph.shapes import unnamed
+from glulam.quantization.formats import Format
 
 _DATA = ("value", "read", "trt_tensor")
+_FIELDS = {
+    Format: "Format dtype rows columns scale_dtype",
+    Formula: "Formula arity steps results",
+    GateLayout: "Packing gate_first interleave",
+}
 
 
 def structure_of(translator: Translator) -> str:
-    """A digest of what a network computes, apart from its weights."""
+    """A digest of what a network computes, apart from its weights.
+
+    Stored plans hold this digest, so the text that it is taken of is frozen, old names included.
+    """
     steps = (
-        repr((n.op, n.dtype, n.shape, {k: v for k, v in n.attrs.items() if k not in _DATA}))
-        for n in translator._tensors
+        f"({node.op!r}, {node.dtype}, {unnamed(node.shape)}, {{{', '.join(_attributes(node))}}})"
+        for node in translator.tensors
     )
-    steps = (step.replace("'layout': GateLayout", "'packing': Packing") for step in steps)
     return f"structure={zlib.crc32(' '.join(sorted(steps)).encode()):08x}"
+
+
+def _attributes(node: Node) -> Iterator[str]:
+    for name, value in node.attrs.items():
+        if node.op == "view":
+            value = unnamed([0 if length is None else length for length in value])
+        if type(value) in _FIELDS:
+            label, *fields = _FIELDS[type(value)].split()
+            text = f"{label}({', '.join(f'{field}={getattr(value, field)}' for field in fields)})"
+            yield f"{'packing' if name == 'layout' else name!r}: {text}"
+        elif name not in _DATA:
+            yield f"{name!r}: {value!r}"
 
 
 def named_weights(translator: Translator) -> dict[str, Any]:

@@ -68,20 +68,30 @@ def real_values(total, token, channel, PART: tl.constexpr, extras, P: tl.constex
 
 
 @triton.jit
+def evaluated(values, token, channel, extras, P: tl.constexpr, FORMULA: tl.constexpr):
+    """FORMULA of a tuple of tiles [tokens, channels], and of that tile of the other operands."""
+    if extras.others is not None:
+        row, inside = token.to(tl.int64)[:, None], (channel < P.channels)[None, :]
+        for index in tl.static_range(len(extras.others)):
+            other = extras.others[index]
+            address = other.data + row * other.row_stride + channel[None, :] * other.column_stride
+            values += (tl.load(address, inside).to(tl.float32),)
+    return values[0] if FORMULA is None else FORMULA(*values)
+
+
+@triton.jit
 def activated(total, token, column, extras, P: tl.constexpr, FORMULA: tl.constexpr):
     """The float32 result [tokens, channels] of the sums that start at `column`."""
     channel = column // P.parts + tl.arange(0, total.shape[1] // P.parts)
     if P.interleave:
         gate, linear = parted(total)
-        y = FORMULA(
+        values = (
             real_values(gate, token, channel, 0, extras, P),
             real_values(linear, token, channel, 1, extras, P),
         )
     else:
-        y = real_values(total, token, channel, 0, extras, P)
-        if FORMULA is not None:
-            y = FORMULA(y)
-    return y
+        values = (real_values(total, token, channel, 0, extras, P),)  # type: ignore[assignment]
+    return evaluated(values, token, channel, extras, P, FORMULA)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def _fetch_scales(scales, column, P: gl.constexpr, T: gl.constexpr):
     """Bring a tile's weight scales into L2, or their loads would queue behind the weights."""
     if P.scale_rows:
         each: gl.constexpr = P.blocks if P.block else 1
-        stride: gl.constexpr = 128 if P.block == 32 else 8
+        stride: gl.constexpr = 128 if P.exponent_scales else 8
         lanes = stride * gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
         end = gl.cdiv(gl.minimum(column + T.columns, P.columns), P.scale_rows) * each
         for start in range(column // P.scale_rows * each, end, 32 * stride):

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from glulam.kernels.matmul.epilogue import parted, real_values, rounded
+from glulam.kernels.matmul.epilogue import evaluated, parted, real_values, rounded
 from glulam.kernels.numbers import float_scale, magnitude_bits, to_codes
 
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # before 3.9
@@ -33,9 +33,14 @@ def unfolded(total, FOLD: gl.constexpr):
 
 
 @gluon.jit
-def _real(total, place, channel, PART: gl.constexpr, extras, P: gl.constexpr):
-    token = gl.minimum(place[2] + indices(total, 0), place[5] - 1)
-    return real_values(total, token, channel + indices(total, 1), PART, extras, P)
+def _activated(sums, place, channel, extras, P: gl.constexpr, FORMULA):
+    """The float32 result of a tuple of sums: one, or those of a gate and its linear part."""
+    token = gl.minimum(place[2] + indices(sums[0], 0), place[5] - 1)
+    channels = channel + indices(sums[0], 1)
+    values = ()
+    for part in gl.static_range(len(sums)):
+        values += (real_values(sums[part], token, channels, part, extras, P),)  # type: ignore[assignment]
+    return evaluated(values, token, channels, extras, P, FORMULA)
 
 
 @gluon.jit
@@ -82,16 +87,10 @@ def _finish_from(column, total, place, extras, P, T, FORMULA):
         mine = place[0] + place[4].to(gl.int64) * place[5] * P.columns
         _store_rows(mine, total.to(gl.float32), place, column, P.columns)
     elif P.interleave:
-        gate, linear = parted(total)
-        y = FORMULA(
-            _real(gate, place, column // 2, 0, extras, P),
-            _real(linear, place, column // 2, 1, extras, P),
-        )
+        y = _activated(parted(total), place, column // 2, extras, P, FORMULA)
         _store(y, place, column // 2, extras, P, T)
     else:
-        y = _real(total, place, column, 0, extras, P)
-        if FORMULA is not None:
-            y = FORMULA(y)
+        y = _activated((total,), place, column, extras, P, FORMULA)
         _store(y, place, column, extras, P, T)
 
 
@@ -106,10 +105,7 @@ def finish_blocks(left, right, place, extras, P, T, FORMULA):
     """The same for two blocks side by side: a gate and its linear part, or two neighbours."""
     column = place[3]
     if P.interleave:
-        y = FORMULA(
-            _real(left, place, column // 2, 0, extras, P),
-            _real(right, place, column // 2, 1, extras, P),
-        )
+        y = _activated((left, right), place, column // 2, extras, P, FORMULA)
         _store(y, place, column // 2, extras, P, T)
     else:
         _finish_from(column, left, place, extras, P, T, FORMULA)

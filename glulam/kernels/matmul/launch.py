@@ -11,13 +11,14 @@ from triton import cdiv
 
 from glulam.dtypes import FP8
 from glulam.formula.gates import GateLayout
-from glulam.formula.tracing import Formula
+from glulam.formula.tracing import IDENTITY, Formula
 from glulam.kernels.activation import activate
 from glulam.kernels.codegen import jit_formula
 from glulam.kernels.matmul import tiles
 from glulam.kernels.matmul.problem import Constants, Extras, Problem, Tile
 from glulam.kernels.matmul.streaming import add_splits, streaming_matmul
-from glulam.kernels.quantize import IDENTITY, quantize
+from glulam.kernels.operands import as_rows
+from glulam.kernels.quantize import quantize
 from glulam.kernels.target import launches_early, target_of
 from glulam.quantization.formats import FP8_1X128, Format
 
@@ -26,7 +27,7 @@ Tensor = torch.Tensor
 
 @dataclass(frozen=True)
 class Matmul:
-    """formula(x W^T + bias), as `dtype` or as codes of `format`."""
+    """formula(x W^T + bias, *others), as `dtype` or as codes of `format`."""
 
     problem: Problem
     dtype: torch.dtype
@@ -46,31 +47,36 @@ class Matmul:
         x_scale: Tensor | None,
         w_scale: Tensor | None,
         out_scale: Tensor | None = None,
+        *others: Tensor,
     ) -> Any:
         """The result, or its codes; with their scales, too, unless `out_scale` was given."""
         leading, channels = x.shape[:-1], self.problem.channels
+        others = tuple(other.expand(*leading, channels) for other in others)
         x = x.reshape(-1, x.shape[-1])
         if not x.is_contiguous() or x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
         tile, static = self.tile(max(1, len(x)), x.device), out_scale is not None
         if tile.kernel == "cublas":
             y = self._cublas(x, w, bias, x_scale, w_scale).view(*leading, len(w))
-            return self._finished(self.cublas_formula or self.formula, y, out_scale)
+            return self._finished(self.cublas_formula or self.formula, y, out_scale, *others)
         if tile.kernel == "ungated":
             y = Matmul(self.problem.ungated, self.dtype)(x, w, bias, x_scale, w_scale)
-            return self._finished(self.formula, y.view(*leading, len(w)), out_scale)
+            return self._finished(self.formula, y.view(*leading, len(w)), out_scale, *others)
         whole_blocks = self.problem.block and tile.stores_by_tma and tile.columns == 256
         if self.format == FP8_1X128 and whole_blocks:
             out_scale = x.new_empty((*leading, channels // 128), dtype=torch.float32)
         y = x.new_empty((len(x), channels), dtype=self.dtype if out_scale is None else FP8)
         if len(x):
-            self._launch(x, w, y, Extras(bias, x_scale, w_scale, out_scale), tile)
+            rows = tuple(map(as_rows, others)) or None
+            self._launch(x, w, y, Extras(bias, x_scale, w_scale, out_scale, rows), tile)
         y = y.view(*leading, channels)
         if out_scale is None:
             return self._finished(None, y, None)
         return y if static else (y, out_scale)
 
-    def _finished(self, formula: Formula | None, y: Tensor, out_scale: Tensor | None) -> Any:
+    def _finished(
+        self, formula: Formula | None, y: Tensor, out_scale: Tensor | None, *others: Tensor
+    ) -> Any:
         """Apply what the matmul left undone of the formula and the format, in one kernel."""
         gated = formula and self.problem.interleave
         options: dict[str, Any] = {
@@ -78,8 +84,8 @@ class Matmul:
             "dependent": launches_early(y.device),
         }
         if self.format is None:
-            return activate(formula, y, **options) if formula else y
-        result = quantize(formula, y, format=self.format, scale=out_scale, **options)
+            return activate(formula, y, *others, dtype=y.dtype, **options) if formula else y
+        result = quantize(formula, y, *others, format=self.format, scale=out_scale, **options)
         return (result.codes, result.scale) if out_scale is None else result.codes
 
     def _launch(self, x: Tensor, w: Tensor, y: Tensor, extras: Extras, tile: Tile) -> None:
@@ -91,8 +97,11 @@ class Matmul:
             kernel(*operands, extras, tokens, *constants, num_warps=tile.warps, launch_pdl=early)
 
         out = y
-        if problem.block == 32 and not tile.scales_mxfp8_sums:  # once, not for each weight tile
-            scales: Any = {"input_scales": [extras.x_scale.view(tokens, -1)], "input_block": 32}
+        if problem.exponent_scales and not tile.scales_mxfp8_sums:  # once, not for each weight tile
+            scales: Any = {
+                "input_scales": [extras.x_scale.view(tokens, -1)],
+                "input_block": problem.block,
+            }
             x = activate(IDENTITY, x, dtype=torch.bfloat16, dependent=early, **scales)
         if tile.splits > 1:
             out = x.new_empty((tile.splits, tokens, problem.columns), dtype=torch.float32)

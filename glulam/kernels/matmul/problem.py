@@ -10,12 +10,16 @@ from triton.language import constexpr
 
 
 class Extras(NamedTuple):
-    """The small operands. Each is None where the problem has none."""
+    """The operands of the epilogue. Each is None where the problem has none.
+
+    `others` are the formula's further operands, such as a residual: `Rows` of the result's shape.
+    """
 
     bias: Any
     x_scale: Any
     w_scale: Any
     out_scale: Any
+    others: Any
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,19 @@ class Problem:
     """Weight rows to a scale; 0 if the gate has one scale and the linear part one."""
     block: int = 0
     """Columns to a scale, in both operands; 0 if the scales come out of the sum."""
+    exponent_scales: bool = False
+    """Whether those scales are E8M0 bytes, as in MXFP8."""
     widen: bool = False
     """Whether codes are made 16 bits wide before they are multiplied."""
     suits_cublas: bool = False
     """Whether cuBLAS takes the product: floats, or FP8 with one scale for each operand."""
+    has_residual: bool = False
+    """Whether the formula has other operands, and no gate that needs a kernel after cuBLAS."""
+
+    @property
+    def may_take_cublas(self) -> bool:
+        """After cuBLAS a residual would need a kernel of its own."""
+        return self.suits_cublas and not self.has_residual
 
     @property
     def row_bytes(self) -> int:

@@ -115,7 +115,7 @@ def streaming_matmul(
         )
     if DEPENDENT:
         gdc_wait()
-    if P.block == 32 and T.scales_mxfp8_sums:
+    if P.exponent_scales and T.scales_mxfp8_sums:
         total = _sum_by_blocks(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)
     else:
         total = _sum(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)

@@ -34,7 +34,10 @@ def size_class(tokens: int) -> int:
 
 @functools.cache
 def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
-    """The tile for a size class of `tokens`."""
+    """The tile for a size class of `tokens`. A residual never adds a kernel."""
+    if problem.has_residual:
+        tile = choose_tile(replace(problem, has_residual=False), tokens, target)
+        return _unsplit(problem, tokens, target) if tile.kernel == "cublas" else tile
     if not (target.gluon and _suits_hopper(problem, tokens)):
         if tokens > 64 and problem.suits_cublas and problem.w_bytes > 1:
             return Tile("cublas")
@@ -55,6 +58,14 @@ def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
     return best
 
 
+def _unsplit(problem: Problem, tokens: int, target: Target) -> Tile:
+    """Our best tile that is one kernel, as cuBLAS is."""
+    if not (target.gluon and _suits_hopper(problem, tokens)):
+        return _multiplying(problem, tokens)
+    whole = (tile for tile in _candidates(problem) if tile.splits == 1)
+    return min(whole, key=lambda tile: tile_cycles(problem, tokens, tile, target))
+
+
 def _fastest(problem: Problem, tokens: int, target: Target) -> tuple[float, Tile]:
     timed = ((tile_cycles(problem, tokens, tile, target), tile) for tile in _candidates(problem))
     return min(timed, key=lambda pair: pair[0])
@@ -65,7 +76,7 @@ def _suits_hopper(problem: Problem, tokens: int) -> bool:
     if problem.x_bytes > 2 or problem.row_bytes % 16 or problem.channels % 16:
         return False
     if problem.widen:  # for few tokens, MXFP8 scales each block's sums instead
-        by_blocks = problem.block == 32 and problem.depth % 128 == 0
+        by_blocks = problem.exponent_scales and problem.depth % 128 == 0
         return (tokens > 16 or by_blocks) and problem.interleave in (0, 8)
     if problem.block:
         whole = problem.scale_rows == 128 and problem.channels % 128 == 0
@@ -106,7 +117,7 @@ def _few_tokens(problem: Problem, tokens: int, target: Target) -> Tile:
         count = cdiv(problem.columns * fold, 64)
         return count / (cdiv(count, target.processors) * target.processors)
 
-    unit, widest = 128 if problem.block else 16, 32 if problem.block == 32 else 64
+    unit, widest = 128 if problem.block else 16, 32 if problem.exponent_scales else 64
     folds = [
         1,
         *(n for n in (2, 4) if tokens * n <= widest and problem.row_bytes % (unit * n) == 0),

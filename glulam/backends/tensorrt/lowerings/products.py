@@ -1,0 +1,120 @@
+"""Matrix products, and linears in every scheme."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from glulam.backends.tensorrt.layers import ITensor
+from glulam.backends.tensorrt.lowerings.quantized import dequantize, in_blocks, scalar
+from glulam.backends.tensorrt.lowerings.table import lowering
+from glulam.backends.tensorrt.quantized import UNIT
+from glulam.graph.node import Node
+from glulam.graph.shapes import unnamed
+from glulam.quantization.formats import Format
+
+if TYPE_CHECKING:
+    from glulam.backends.tensorrt.translate import Translator
+
+
+@lowering("matmul")
+def _matmul(t: Translator, node: Node, a: Node, b: Node) -> ITensor:
+    left, right = (t.add.with_rank(t.tensor(x), len(node.shape)) for x in (a, b))
+    plain = t.add.trt.MatrixOperation.NONE
+    return t.add.output("add_matrix_multiply", left, plain, right, plain)
+
+
+@lowering("linear")
+def _linear(
+    t: Translator,
+    node: Node,
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    x_scale: Node,
+    weight_scale: Node,
+    *,
+    x_format: Format | None,
+    weight_format: Format | None,
+    dtype: torch.dtype,
+) -> ITensor:
+    add = t.add
+    per_token = x_format is not None and (x_format.rows, x_format.columns) == (1, None)
+    source = t.tensor(x.operands[0] if in_blocks(x_format) else x)
+    if x_format and weight_format and in_blocks(x_format):
+        a, b = _blockwise(t, _rows(t, source), weight, weight_scale, x_format, weight_format, dtype)
+    elif weight_format is None:
+        a, b = source, t.tensor(weight)
+    else:
+        a, b = source, _weight(t, weight, weight_scale, weight_format, dtype)
+        if per_token:  # the token's scale comes out of the sum
+            a = add.dq(source, add.number(UNIT), dtype)
+        elif x_format:
+            a = dequantize(t, node, x, x_scale, format=x_format, dtype=dtype)
+    how, outputs = add.trt.MatrixOperation, unnamed(node.shape)[-1]
+    y = add.output("add_matrix_multiply", _rows(t, a), how.NONE, b, how.TRANSPOSE)
+    if y.shape[-1] > outputs:
+        y = add.narrow(y, 1, 0, outputs)
+    if len(x.shape) != 2:
+        y = add.reshape_to(y, t.lengths(node.shape))
+    if per_token and x_format:
+        y = add.rescale("PROD", add.cast(y, torch.float32), t.tensor(x_scale), x_format)
+    if bias is not None:
+        y = add.binary("SUM", y, t.float32(bias) if per_token else t.tensor(bias))
+    return add.cast(y, dtype)
+
+
+def _rows(t: Translator, x: ITensor) -> ITensor:
+    if len(x.shape) == 2:
+        return x
+    if x.shape[-1] >= 0:
+        return t.add.reshape(x, (-1, x.shape[-1]))
+    return t.add.reshape_to(x, t.add.lengths(x, [(-1,), len(x.shape) - 1]))
+
+
+def _weight(t: Translator, codes: Node, scale: Node, format: Format, dtype: torch.dtype) -> ITensor:
+    """The dequantized weight. Its codes stay 8 bits wide in the engine."""
+    flat = scalar(t, scale) if format.rows is None else t.constant(scale, "flat", torch.flatten)
+    return t.add.dq(t.tensor(codes), flat, dtype)
+
+
+def _blockwise(
+    t: Translator,
+    x: ITensor,
+    codes: Node,
+    scale: Node,
+    x_format: Format,
+    format: Format,
+    dtype: torch.dtype,
+) -> tuple[ITensor, ITensor]:
+    """The float matrix `x` and a weight, each through its blocks, padded to whole ones.
+
+    TensorRT-RTX 1.6 computes wrong values, with no warning, where a partial block is cut off
+    again, and for an MXFP8 weight of under 64 rows or columns.
+    """
+    add, block, least = t.add, format.columns or 1, 64 if format.exponent_scale else 1
+    rows, width = (max(length, least) for length in unnamed(codes.shape))
+    width += -width % block
+    x, weight = add.widened(x, width), t.constant(codes, "blocks", _padding(rows, width, 0))
+    if format.exponent_scale:
+        padding = _padding(rows, width // block, 127)
+        scales = t.constant(scale, "blocks", padding, add.trt.DataType.E8M0)
+        return add.through_mxfp8(x, dtype), add.dq(weight, scales, dtype, 1)
+    x_scale, size = add.scale_for(x, x_format), format.rows or 1
+    a = add.decode(add.encode(x, x_scale, x_format), x_scale, x_format, add.number(UNIT))
+    by_row = t.constant(scale, "rows", lambda s: s.repeat_interleave(size, 0)[:rows])
+    b = add.decode(weight, by_row, format, add.late_unit(x_scale))
+    return add.cast(a, dtype), add.cast(b, dtype)
+
+
+def _padding(rows: int, columns: int, byte: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that fills a matrix of 8-bit values up to this shape."""
+
+    def pad(matrix: torch.Tensor) -> torch.Tensor:
+        margins = 0, columns - matrix.shape[1], 0, rows - matrix.shape[0]
+        padded = torch.nn.functional.pad(matrix.view(torch.uint8), margins, value=byte)
+        return padded.view(matrix.dtype) if any(margins) else matrix
+
+    return pad

@@ -1,0 +1,40 @@
+"""Rearranging tensors, and their lengths as data."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from glulam.backends.tensorrt.layers import ITensor
+from glulam.backends.tensorrt.lowerings.table import lowering
+from glulam.graph.node import Node
+from glulam.graph.shapes import Dim, Length
+
+if TYPE_CHECKING:
+    from glulam.backends.tensorrt.translate import Translator
+
+
+@lowering("view")
+def _view(t: Translator, node: Node, x: Node, *, shape: tuple[Length | None, ...]) -> ITensor:
+    if any(isinstance(n, Dim) or n == 0 for n in shape):
+        return t.add.reshape_to(t.tensor(x), t.lengths(node.shape))
+    return t.add.reshape(t.tensor(x), [n if isinstance(n, int) else 0 for n in shape])
+
+
+@lowering("permute")
+def _permute(t: Translator, node: Node, x: Node, *, axes: tuple[int, ...]) -> ITensor:
+    return t.add.permute(t.tensor(x), axes)
+
+
+@lowering("slice")
+def _slice(t: Translator, node: Node, x: Node, *, axis: int, start: int, length: int) -> ITensor:
+    return t.add.narrow(t.tensor(x), axis, start, length)
+
+
+@lowering("concat")
+def _concat(t: Translator, node: Node, *parts: Node, axis: int) -> ITensor:
+    return t.add.concat([t.tensor(x) for x in parts], axis)
+
+
+@lowering("length")
+def _length(t: Translator, node: Node, *, of: Length) -> ITensor:
+    return t.add.reshape(t.lengths([of]), ())

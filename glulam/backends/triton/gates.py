@@ -1,0 +1,99 @@
+"""Merging the two linears of a gate into one, whose rows are laid out for the kernels."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from glulam.formula.gates import GATE_FIRST, GateLayout
+from glulam.graph.node import Graph, Node
+from glulam.quantization.formats import FP8_128X128, Quantized, with_row_scales
+
+
+def gate_parts(graph: Graph, pointwise: Node) -> tuple[Node, Node] | None:
+    """The gate and the linear part of one tensor, if this node alone reads them."""
+    parts = [x for x in pointwise.operands if x.op == "part" and graph.users[x] == [pointwise]]
+    for a, b in itertools.permutations(parts, 2):
+        alike = (a.inputs, a.attrs["layout"]) == (b.inputs, b.attrs["layout"])
+        if alike and a.attrs["gate"] and not b.attrs["gate"]:
+            return a, b
+    return None
+
+
+def has_constant_weights(node: Node) -> bool:
+    if node.op != "linear":
+        return False
+    _, weight, bias, _, scale = node.inputs
+    return all(x is None or x.op == "constant" for x in (weight, bias, scale))
+
+
+def merge_gates(graph: Graph) -> Graph:
+    """The same results, with each gate and linear part as `part`s of one interleaved linear.
+
+    No code is requantized: each row keeps the scale that it had.
+    """
+
+    def replace(old: Node, new: Node) -> Node:
+        if old.op != "pointwise":
+            return new
+        copies = dict(zip(old.operands, new.operands, strict=True))
+        if pair := gate_parts(graph, old):
+            linears, layout = copies[pair[0]].operands, pair[0].attrs["layout"]
+            if len(graph.users[pair[0].operands[0]]) > 2:
+                return new
+        elif pair := _twin_linears(graph, old):
+            linears, layout = [copies[x] for x in pair], GATE_FIRST
+        if not pair or not all(map(has_constant_weights, linears)):
+            return new
+        merged, layout = _interleaved(linears, layout)
+        for x, gate in zip(pair, (True, False), strict=True):
+            copies[x] = Node.of("part", [merged], {"layout": layout, "gate": gate}, new.path)
+        return Node.of(new.op, [copies[x] for x in old.operands], new.attrs, new.path)
+
+    return graph.rewrite(replace)
+
+
+def _twin_linears(graph: Graph, pointwise: Node) -> tuple[Node, Node] | None:
+    """Two linears that this node alone reads, and that differ only in their weights' values."""
+
+    def key(x: Node) -> object:
+        return x.inputs[0], x.inputs[3], x.inputs[2] is None, x.shape, x.attrs
+
+    operands = dict.fromkeys(pointwise.operands)
+    linears = [x for x in operands if x.op == "linear" and graph.users[x] == [pointwise]]
+    return next(((a, b) for a, b in itertools.combinations(linears, 2) if key(a) == key(b)), None)
+
+
+def _interleaved(linears: list[Node], layout: GateLayout) -> tuple[Node, GateLayout]:
+    """One linear for these, whose rows, one after another, are packed as `layout` says."""
+    first, format = linears[0], linears[0].attrs["weight_format"]
+    channels = sum(linear.shape[-1] for linear in linears) // 2
+    in_blocks = format == FP8_128X128 and channels % 128 == (layout.interleave or 0) % 128 == 0
+    wanted = GateLayout(True, 128 if in_blocks else 1 if channels % 8 else 8)
+    if layout == wanted and (format is None or format.rows == 1 or in_blocks):
+        return first, wanted
+    rows = torch.arange(2 * channels)
+    order = wanted.pack(layout.part(rows, gate=True), layout.part(rows, gate=False))
+
+    def gathered(values: list[torch.Tensor], index: torch.Tensor) -> Node:
+        raw = values[0].dtype if values[0].itemsize > 1 else torch.uint8  # FP8 has no indexing
+        merged = values[0].new_empty((len(index), *values[0].shape[1:]))
+        places = index.argsort().to(merged.device).chunk(len(values))
+        for value, place in zip(values, places, strict=True):
+            merged.view(raw)[place] = value.view(raw)
+        return Node.constant(merged, first.path)
+
+    columns = zip(*(linear.inputs for linear in linears), strict=True)
+    _, weights, biases, _, scales = ([x.attrs.get("value") for x in c if x] for c in columns)
+    scale = None
+    if in_blocks:
+        scale = gathered(scales, order[::128] // 128)
+    elif format is not None:
+        pairs = zip(weights, scales, strict=True)
+        by_row = [with_row_scales(Quantized(codes, scale, format)) for codes, scale in pairs]
+        scale, format = gathered([matrix.scale for matrix in by_row], order), by_row[0].format
+    bias = gathered(biases, order) if biases else None
+    inputs = first.inputs[0], gathered(weights, order), bias, first.inputs[3], scale
+    path = ", ".join(linear.path for linear in linears)
+    return Node.of("linear", inputs, {**first.attrs, "weight_format": format}, path), wanted

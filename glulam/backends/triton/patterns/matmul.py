@@ -1,0 +1,113 @@
+"""A linear, with what its kernel's epilogue can take: an activation, a residual, a quantization."""
+
+from __future__ import annotations
+
+import torch
+
+from glulam.backends.interpreter import Call
+from glulam.backends.triton.gates import has_constant_weights
+from glulam.backends.triton.patterns.tail import Tail, has_values, tail_at
+from glulam.formula.gates import GateLayout
+from glulam.formula.tracing import Formula, trace
+from glulam.graph.node import Graph, Node
+from glulam.kernels.matmul.launch import Matmul
+from glulam.kernels.matmul.problem import Problem
+from glulam.quantization.formats import (
+    FP8_1X128,
+    FP8_128X128,
+    FP8_PER_ROW,
+    FP8_PER_TENSOR,
+    INT8_PER_ROW,
+    MXFP8,
+)
+
+PRODUCTS = {
+    None: (None, INT8_PER_ROW),
+    FP8_PER_TENSOR: (FP8_PER_TENSOR, FP8_PER_ROW),
+    FP8_PER_ROW: (FP8_PER_ROW,),
+    INT8_PER_ROW: (INT8_PER_ROW,),
+    FP8_1X128: (FP8_128X128, FP8_1X128),
+    MXFP8: (MXFP8,),
+}
+"""For each format of the input, the weight formats that the matmul kernels take."""
+
+
+def match(graph: Graph, node: Node) -> Call | None:
+    tail = tail_at(graph, node)
+    linear = tail.source
+    if not (has_constant_weights(linear) and has_values(linear) and tail.owns(graph, linear)):
+        return None
+    known = linear.attrs["weight_format"] in PRODUCTS.get(linear.attrs["x_format"], ())
+    if not (known and _fits_epilogue(tail, linear)):
+        return None
+    problem, formula = _problem(tail, linear), tail.formula
+    if formula and tail.others and not tail.layout:
+        formula = _on_rounded(formula, linear.dtype)
+    rescaled = _rescaled(tail, linear) if problem.suits_cublas else None
+    kernel = "Triton matmul" + (", operands widened" if problem.widen else "")
+    kernel += " (cuBLAS for token counts where it wins)" * problem.may_take_cublas
+    function = Matmul(problem, linear.dtype, formula, tail.format, rescaled)
+    inputs = *linear.inputs, tail.static_scale, *tail.others
+    return Call(function, inputs, tail.outputs, (linear, *tail.nodes), kernel)
+
+
+def _fits_epilogue(tail: Tail, linear: Node) -> bool:
+    """A tile sees too little of a row for a token's scale, so only two formats can be written."""
+    format = FP8_1X128 if linear.attrs["x_format"] == FP8_1X128 else FP8_PER_TENSOR
+    result = tail.quantize.operands[0] if tail.quantize else tail.outputs[0]
+    if tail.layout:
+        laid_out = bool(tail.layout.gate_first and tail.layout.interleave)
+    else:
+        laid_out = result.shape == linear.shape
+    return laid_out and result.dtype == linear.dtype and tail.format in (None, format)
+
+
+def _on_rounded(formula: Formula, dtype: torch.dtype) -> Formula:
+    """A residual may cancel most of the product, so it meets the rounded one, as in eager mode."""
+    return trace(lambda y, *others: formula.inline(y.rounded(dtype), *others), formula.arity)
+
+
+def _problem(tail: Tail, linear: Node) -> Problem:
+    (x, weight, *_), w_scale = linear.operands, linear.inputs[4]
+    x_format, w_format = linear.attrs["x_format"], linear.attrs["weight_format"]
+    rows, depth = weight.attrs["value"].shape
+    block = (w_format and w_format.columns) or 0
+    scale_rows = (w_format and w_format.rows) or 0
+    if w_scale and scale_rows and not block and _is_uniform(w_scale.attrs["value"], tail.layout):
+        scale_rows = 0
+    # A gate's two scales can be settled after the product, but only in bfloat16's range.
+    rescalable = not tail.layout or (linear.inputs[2] is None and linear.dtype == torch.bfloat16)
+    one_scale = x_format == FP8_PER_TENSOR and not scale_rows and rescalable
+    aligned = not (rows % 16 or depth % 16) and linear.dtype != torch.float32
+    exponent_scales = bool(w_format and w_format.exponent_scale)
+    return Problem(
+        channels=rows // 2 if tail.layout else rows,
+        depth=depth,
+        interleave=(tail.layout and tail.layout.interleave) or 0,
+        x_bytes=x.dtype.itemsize,
+        w_bytes=weight.dtype.itemsize,
+        per_token=bool(x_format and x_format.rows and not block),
+        scale_rows=scale_rows,
+        block=block,
+        exponent_scales=exponent_scales,
+        widen=x.dtype != weight.dtype or exponent_scales,
+        suits_cublas=w_format is None or (one_scale and aligned),
+        has_residual=bool(tail.others) and not tail.layout,
+    )
+
+
+def _is_uniform(row_scales: torch.Tensor, layout: GateLayout | None) -> bool:
+    """Whether the gate's rows share a scale and the linear part's do, as after a merge in "fp8"."""
+    scales = row_scales.flatten()
+    parts = [layout.part(scales, gate) for gate in (True, False)] if layout else [scales]
+    return all(bool((part == part[0]).all()) for part in parts)
+
+
+def _rescaled(tail: Tail, linear: Node) -> Formula | None:
+    """The gate's formula, for a linear part that was multiplied by the gate's scale."""
+    formula, scale = tail.formula, linear.inputs[4]
+    if not (formula and scale and tail.layout):
+        return None
+    scales = scale.attrs["value"].flatten()
+    ratio = float(tail.layout.part(scales, gate=False)[0] / scales[0])
+    return trace(lambda gate, part, *rest: formula.inline(gate, part * ratio, *rest), formula.arity)

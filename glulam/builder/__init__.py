@@ -1,0 +1,6 @@
+"""Making engines: from a module with `build`, or from a network of your own with `Builder`."""
+
+from glulam.builder.modules import build
+from glulam.builder.networks import Builder, BuilderConfig
+
+__all__ = ["Builder", "BuilderConfig", "build"]

@@ -1,0 +1,144 @@
+"""`build`: a module as an engine, in one call."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from glulam.builder.examples import Example
+from glulam.builder.networks import Builder
+from glulam.distributed.mpi import mpi_rank, mpi_world_size
+from glulam.errors import ArgumentError
+from glulam.functional.tensor import Tensor, constant
+from glulam.graph.network import Network, net_guard
+from glulam.graph.passes.tokens import is_tokenwise
+from glulam.graph.ports import Port, ShapeRange
+from glulam.graph.shapes import DYNAMIC
+from glulam.mapping import Mapping
+from glulam.runtime.engine import Engine
+from glulam.runtime.signature import Signature, Tree, describe
+
+
+def build(
+    module: torch.nn.Module,
+    max_tokens: int = 8192,
+    backend: str = "auto",
+    *,
+    example: Any = None,
+    opt_tokens: int | None = None,
+    dynamic_shapes: Any = None,
+) -> Engine:
+    """A snapshot of `module` as an engine, which is called as the module is.
+
+    `backend` is "tensorrt", "triton", "torch" or "auto". A module other than an MLP or a linear
+    needs an `example`: a tensor, a tuple of arguments or a dict of keywords. `dynamic_shapes` says
+    which of its axes vary, as in `torch.export`.
+
+    For one tensor and no `dynamic_shapes`, the first axis varies, up to `max_tokens` tokens, and
+    TensorRT tunes for `opt_tokens`. If the module treats each token alone, the engine takes any
+    leading shape and any number of tokens.
+    """
+    if not isinstance(max_tokens, int) or max_tokens < 1:
+        raise ArgumentError(f"max_tokens must be an integer of at least 1, not {max_tokens!r}")
+    opt_tokens = min(max_tokens, 128) if opt_tokens is None else opt_tokens
+    if not isinstance(opt_tokens, int) or not 1 <= opt_tokens <= max_tokens:
+        raise ArgumentError(
+            f"build needs 1 <= opt_tokens <= max_tokens, not {opt_tokens!r} and {max_tokens!r}"
+        )
+    builder = Builder()
+    example = _input_of(module) if example is None else example
+    if isinstance(example, torch.Tensor) and dynamic_shapes is None:
+        network, signature = _record_tokens(builder, module, example, opt_tokens, max_tokens)
+    else:
+        call = Example.of(module, example)
+        bare = isinstance(example, torch.Tensor) and isinstance(dynamic_shapes, dict)
+        bare = bare and all(isinstance(axis, int) for axis in dynamic_shapes)
+        ports = call.ports([dynamic_shapes] if bare else dynamic_shapes, max_tokens)
+        network, result = _record(builder, module, ports, call.call)
+        signature = Signature(call.arguments, call.positional, result)
+    mapping = _mapping_of(module, network._graph().groups)
+    program = builder._program(network, builder.create_builder_config(backend=backend))
+    return Engine(program, mapping, signature=signature)
+
+
+def _record(
+    builder: Builder, module: torch.nn.Module, ports: Sequence[Port], call: Callable[..., Any]
+) -> tuple[Network, Tree]:
+    """The network of `call(module, tensors)`, and the tree of its result, whose root is "y"."""
+
+    def mark(path: str, value: Any) -> bool:
+        if isinstance(value, Tensor | torch.Tensor):
+            (value if isinstance(value, Tensor) else constant(value)).mark_output(path)
+        return isinstance(value, Tensor | torch.Tensor)
+
+    with net_guard(builder.create_network()) as network, network._inside(module):
+        tensors = {port.name: Tensor._of(network._add_input(port), network) for port in ports}
+        taken = any(name.partition(".")[0] == "y" for name in tensors)
+        return network, describe(call(module, tensors), "y'" if taken else "y", mark)
+
+
+def _record_tokens(
+    builder: Builder, module: torch.nn.Module, x: torch.Tensor, opt_tokens: int, max_tokens: int
+) -> tuple[Network, Signature]:
+    """The network for one tensor "x", whose first axis varies."""
+
+    def record(inner: Sequence[int]) -> tuple[Network, Tree]:
+        per_row = math.prod(inner[:-1]) or 1
+        rows = (1, *(max(1, tokens // per_row) for tokens in (opt_tokens, max_tokens)))
+        bounds = ShapeRange(*((count, *inner) for count in rows))
+        port = Port("x", x.dtype, (DYNAMIC, *inner), (bounds,), ("tokens",))
+        return _record(builder, module, [port], lambda module, tensors: module(tensors["x"]))
+
+    inner = x.shape[1:] or x.shape
+    network, result = record(inner)
+    tokenwise = result == "y" and not network._has_raw_parts() and is_tokenwise(network._graph())
+    if tokenwise and len(inner) > 1:
+        flat, _ = record([*[1] * (len(inner) - 1), inner[-1]])
+        if _operations(flat) != _operations(network):
+            raise ArgumentError(
+                f"{type(module).__name__} computes something else for another input shape; "
+                "give build its dynamic_shapes"
+            )
+        network = flat
+    return network, Signature({"x": "x"}, 1, result, tokenwise)
+
+
+def _operations(network: Network) -> list[object]:
+    """What a network computes, apart from its input's shape and its parameters."""
+    operations: list[object] = []
+    for node in network._graph().nodes:
+        value = node.attrs.get("value")
+        if node.inputs:
+            operations.append((node.op, node.attrs))
+        elif value is not None and not isinstance(value, torch.nn.Parameter):
+            operations.append(zlib.crc32(value.cpu().double().numpy().tobytes()))
+    return operations
+
+
+def _input_of(module: torch.nn.Module) -> torch.Tensor:
+    """An input without data, for a module that starts with a layer which knows its own."""
+    first: Any = module
+    while isinstance(first, torch.nn.Sequential) and len(first):
+        first = first[0]
+    if not (hasattr(first, "in_features") and hasattr(first, "dtype")):
+        raise ArgumentError(f"cannot tell what {type(module).__name__} takes; pass example=x")
+    return torch.empty(1, first.in_features, dtype=first.dtype, device="meta")
+
+
+def _mapping_of(module: torch.nn.Module, groups: Sequence[Sequence[int]]) -> Mapping:
+    """The rank that `shard` or `load_mlp` made the module for, or else this process's."""
+    layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "quantize_")]
+    mappings = {layer.mapping for layer in layers if getattr(layer, "mapping", None)}
+    if len(mappings) > 1:
+        raise ArgumentError(f"one engine cannot hold the parts of several ranks: {mappings}")
+    divided = [layer for layer in layers if getattr(layer, "tp_size", 1) > 1]
+    groups = groups or [layer.tp_group for layer in divided if layer.tp_group]
+    if mappings or not groups:
+        return mappings.pop() if mappings else Mapping()
+    world = max(mpi_world_size(), max(groups[0]) + 1)
+    rank = mpi_rank() if mpi_rank() in groups[0] else groups[0][0]
+    return Mapping(world + -world % len(groups[0]), rank, tp_size=len(groups[0]))

@@ -1,0 +1,120 @@
+"""The size of a dynamic axis, as a layer's code sees it while it is recorded."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from glulam import functional
+from glulam.errors import ArgumentError
+from glulam.graph.network import Network
+from glulam.graph.shapes import DYNAMIC, Dim, Length, evaluate
+
+
+def _whole(op: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
+    """Whole numbers and sizes give a size. Anything else gives a tensor."""
+
+    def method(self: Size, other: Any) -> Any:
+        if isinstance(other, Size | numbers.Integral):
+            return size_of(op(self.dim, length_of(other)), self.network)
+        return op(self.as_tensor(), other)
+
+    return method
+
+
+def _ordering(op: Callable[[int, Any], bool]) -> Callable[[Size, Any], bool]:
+    """Code tells a dynamic axis by comparing it with 0 or -1. Any other bound is meant for real."""
+
+    def method(self: Size, other: Any) -> bool:
+        if not isinstance(other, Size) and other <= 0:
+            return op(DYNAMIC, other)
+        dim, bound = (self.dim - other.dim, 0) if isinstance(other, Size) else (self.dim, other)
+        answers = {op(length, bound) for length in _extremes(dim, self.network)}
+        if len(answers) != 1:
+            raise ArgumentError(
+                f"how the dynamic length {self.dim} compares with {length_of(other)} depends on "
+                "the call, so code cannot branch on it; narrow its range, or fix the axis"
+            )
+        return answers.pop()
+
+    return method
+
+
+def _extremes(length: Length, network: Network) -> list[int]:
+    """`length` at each corner of its axes' ranges; nothing if one of them has no range."""
+    names: dict[str, None] = {}
+    evaluate(length, lambda name: names.setdefault(name) or Dim.of(name))
+    corners = itertools.product(*(network._bounds(name) for name in names))
+    return [evaluate(length, dict(zip(names, c, strict=True)).__getitem__) for c in corners]
+
+
+class Size:
+    """Equals -1, but remembers its axis, so that views and arithmetic get the real length.
+
+    It is no `int`, since Python would then compute `0.5 * size` with -1 and never ask it.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, dim: Dim, network: Network) -> None:
+        self.dim, self.network = dim, network
+
+    def as_tensor(self) -> Any:
+        """The length as a float32 tensor of no axes."""
+        return functional.cast(functional.tensor.apply("length", of=self), torch.float32)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) or other == DYNAMIC
+
+    def __hash__(self) -> int:
+        return hash(DYNAMIC)
+
+    def __int__(self) -> int:
+        return DYNAMIC
+
+    def __repr__(self) -> str:
+        return str(DYNAMIC)
+
+    def __index__(self) -> NoReturn:
+        raise ArgumentError(
+            f"the length {self.dim} is not known until the engine is called, so Python cannot "
+            "count or compute with it; use it in a view or in arithmetic with tensors"
+        )
+
+    __float__ = __index__
+
+    __add__ = __radd__ = _whole(operator.add)
+    __mul__ = __rmul__ = _whole(operator.mul)
+    __sub__, __rsub__ = _whole(operator.sub), _whole(lambda a, b: b - a)
+    __floordiv__, __rfloordiv__ = _whole(operator.floordiv), _whole(lambda a, b: b // a)
+    __mod__ = _whole(lambda a, b: a - a // b * b)
+    __lt__, __le__ = _ordering(operator.lt), _ordering(operator.le)
+    __gt__, __ge__ = _ordering(operator.gt), _ordering(operator.ge)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __truediv__(self, other: Any) -> Any:
+        return self.as_tensor() / other
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / self.as_tensor()
+
+
+def size_of(length: Length, network: Network) -> Any:
+    """A length of the graph, as layers see it."""
+    return Size(length, network) if isinstance(length, Dim) else length
+
+
+def length_of(size: Any) -> Any:
+    """The inverse of `size_of`, for a size or a tuple of them. Other values stay as they are."""
+    if isinstance(size, tuple):
+        return tuple(map(length_of, size))
+    if isinstance(size, numbers.Integral) and not isinstance(size, int):
+        return int(size)
+    return size.dim if isinstance(size, Size) else size

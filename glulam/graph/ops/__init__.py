@@ -1,0 +1,13 @@
+"""Every op of the graph, as one record each, in the same families as `glulam.functional`."""
+
+from glulam.graph.ops import (  # noqa: F401
+    collectives,
+    elementwise,
+    indexing,
+    products,
+    quantized,
+    shapes,
+)
+from glulam.graph.ops.record import OPS, Op
+
+__all__ = ["OPS", "Op"]

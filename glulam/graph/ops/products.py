@@ -1,0 +1,110 @@
+"""Matrix products: of two tensors, and of an input with a weight, in floats or in codes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from glulam.dtypes import FLOATS, dtype_name
+from glulam.graph.ops.quantized import check_scale
+from glulam.graph.ops.record import (
+    Draw,
+    N,
+    Op,
+    Sample,
+    define,
+    every_axis,
+    expect,
+    last_axis,
+    sample,
+)
+from glulam.graph.shapes import Spec, broadcast_shapes, may_equal
+from glulam.quantization.formats import INT8_PER_ROW, Format
+
+
+def _linear_rule(
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    x_scale: Spec | None,
+    weight_scale: Spec | None,
+    *,
+    x_format: Format | None,
+    weight_format: Format | None,
+    dtype: torch.dtype,
+) -> Spec:
+    fits = len(weight.shape) == 2 and bool(x.shape) and may_equal(x.shape[-1], weight.shape[1])
+    expect(fits, "linear needs [..., in] and [out, in]", x, weight)
+    expect(bias in (None, (dtype, weight.shape[:1])), "the bias must match the outputs", bias)
+    expect(
+        bool(weight_format) or not x_format, "a quantized input needs a quantized weight", weight
+    )
+    for operand, scale, format in ((x, x_scale, x_format), (weight, weight_scale, weight_format)):
+        wanted = format.dtype if format else dtype
+        expect(operand.dtype == wanted, f"expected {dtype_name(wanted)}", operand)
+        check_scale(operand, scale, format)
+    return Spec(dtype, (*x.shape[:-1], weight.shape[0]))
+
+
+def _linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    x_scale: torch.Tensor,
+    weight_scale: torch.Tensor,
+    *,
+    x_format: Format | None,
+    weight_format: Format | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    if weight_format is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    x = x_format.decode(x, x_scale) if x_format else x.float()
+    with torch.autocast(x.device.type, enabled=False):
+        y = x @ weight_format.decode(weight, weight_scale).T
+    return (y if bias is None else y + bias).to(dtype)
+
+
+def _linear_samples(draw: Draw) -> Iterator[Sample]:
+    x, weight, format = draw(N, 3, 32), draw(16, 32), INT8_PER_ROW
+    floats = {"x_format": None, "weight_format": None, "dtype": x.dtype}
+    yield sample(x, weight, draw(16), None, None, **floats)
+    yield sample(x, draw(N, 32), None, None, None, **floats)
+    x_scale, scale = format.scale_for(x), format.scale_for(weight)
+    codes, weight_only = format.encode(weight, scale), floats | {"weight_format": format}
+    yield sample(x, codes, None, None, scale, **weight_only)
+    both = weight_only | {"x_format": format}
+    yield sample(format.encode(x, x_scale), codes, draw(16), x_scale, scale, **both)
+
+
+def _matmul_rule(a: Spec, b: Spec) -> Spec:
+    fits = min(len(a.shape), len(b.shape)) >= 2 and may_equal(a.shape[-1], b.shape[-2])
+    expect(fits, "matmul needs [..., m, k] and [..., k, n]", a, b)
+    expect(a.dtype == b.dtype and a.dtype in FLOATS, "matmul needs one float dtype", a, b)
+    return Spec(a.dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+
+def _last_two_axes(x: Spec) -> Iterable[int]:
+    return range(len(x.shape))[-2:]
+
+
+define(
+    Op(
+        name="linear",
+        rule=_linear_rule,
+        compute=_linear,
+        mixes=[last_axis, every_axis, every_axis, last_axis, every_axis],
+        samples=_linear_samples,
+    ),
+    Op(
+        name="matmul",
+        rule=_matmul_rule,
+        compute=lambda a, b: torch.matmul(a, b),
+        mixes=[last_axis, _last_two_axes],
+        samples=lambda draw: [
+            sample(draw(N, 8), draw(8, 4)),
+            sample(draw(2, 1, 4, N), draw(3, N, 8)),
+        ],
+    ),
+)

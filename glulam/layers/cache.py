@@ -1,0 +1,38 @@
+"""State that lasts from one call to the next."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from glulam.dtypes import DTypeLike, as_float_dtype
+from glulam.functional.tensor import Tensor, Value, apply
+from glulam.graph.network import current
+from glulam.graph.node import Node
+from glulam.graph.shapes import spec_of
+from glulam.module import Module
+
+
+class Cache(Module):
+    """A tensor [batch, heads, positions, size] that starts as zeros and is updated in place.
+
+    An engine has one of its own, which also starts as zeros, and writes to it once in a call.
+    """
+
+    contents: torch.Tensor
+
+    def __init__(
+        self, batch: int, heads: int, positions: int, size: int, dtype: DTypeLike = None
+    ) -> None:
+        super().__init__()
+        zeros = torch.zeros(batch, heads, positions, size, dtype=as_float_dtype(dtype))
+        self.register_buffer("contents", zeros, persistent=False)
+
+    def forward(self, update: Value, starts: Value) -> Any:
+        """The whole cache, with `update` [batch, heads, length, size] at each row's int32 start."""
+        state: Value = self.contents
+        if network := current.network:
+            node = Node("state", (), {"name": network._path}, spec_of(state), network._path)
+            state = Tensor._of(node, network)
+        return apply("write", state, update, starts)

@@ -1,0 +1,125 @@
+"""Moving a linear's tensors between the whole layer and one rank's part of it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from glulam.distributed import collectives
+from glulam.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from glulam.layers.sharded import ShardedLinear
+
+_CHUNK = 1 << 19
+"""The values of a weight that are read from its file at once."""
+
+
+def _blocks(linear: ShardedLinear) -> dict[str, int]:
+    """For each parameter that is divided, the channels that one of its elements covers."""
+    blocks = {name: part.block[linear._axis] for name, part in linear._parts().items()}
+    return {name: block for name, block in blocks.items() if block}
+
+
+def _spread_rows(linear: ShardedLinear) -> dict[str, int]:
+    """The parameters that repeat an entry for the rows of its block, to be divided row by row."""
+    mine, whole = linear._parts(), linear._parts(whole=True)
+    return {name: part.rows or 1 for name, part in whole.items() if part != mine[name]}
+
+
+def take(linear: ShardedLinear, whole: Mapping[str, Any], rank: int) -> None:
+    """Set `linear`'s parameters to copies of `rank`'s part of the whole layer's tensors."""
+    blocks, spread = _blocks(linear), _spread_rows(linear)
+    for name, part in linear._parts().items():
+        source = whole[name]
+        if name in spread:
+            source = source[:].repeat_interleave(spread[name], 0)[: linear._split.size]
+        if name == "weight" and not isinstance(source, torch.Tensor):
+            mine = _read_weight(linear, source, rank)
+        elif name in blocks:
+            mine = linear._split.take(source, linear._axis, rank, blocks[name], part.padding)
+        else:
+            mine = source[:].detach().clone()
+        getattr(linear, name).adopt(mine)
+
+
+def _runs(places: torch.Tensor, period: int) -> list[tuple[int, int, int]]:
+    """Each stretch of consecutive `places` within one period: its index, first place and length."""
+    if len(places) == 0:
+        return []
+    breaks = ((places.diff() != 1) | (places[1:] % period == 0)).nonzero().flatten() + 1
+    edges = [0, *breaks.tolist(), len(places)]
+    return [(at, int(places[at]), end - at) for at, end in itertools.pairwise(edges)]
+
+
+def _read_weight(linear: ShardedLinear, source: Any, rank: int) -> torch.Tensor:
+    """`rank`'s part of a weight in a file, read a few rows at a time.
+
+    Buffers as large as a part would double peak memory: the allocator keeps those that are freed.
+    """
+    split, weight = linear._split, linear.weight
+    dtype = source[0:0, 0:0].dtype if linear.scheme else weight.dtype
+    part = torch.zeros(weight.shape, dtype=dtype, device="cpu")
+    places = split.take(torch.arange(split.size, device="cpu"), 0, rank, fill=-1)
+    (real,) = (places >= 0).nonzero(as_tuple=True)
+    step = max(1, _CHUNK // part.shape[1])
+    for at, first, length in _runs(places[real], split.size // (2 if split.halves else 1)):
+        target = part.narrow(linear._axis, int(real[at]), length)
+        top, columns = (0, slice(first, first + length)) if linear._axis else (first, slice(None))
+        for row in range(0, len(target), step):
+            rows = target[row : row + step]
+            rows.copy_(source[top + row : top + row + len(rows), columns])
+    return part
+
+
+def join(linear: ShardedLinear, ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The inverse of `take`. A weight that is still in the ranks' files stays there."""
+    whole: dict[str, Any] = {}
+    blocks = _blocks(linear) if linear.tp_size > 1 else {}
+    for name, first in ranks[0].items():
+        if name == "weight" and not isinstance(first, torch.Tensor):
+            whole[name] = _Joined(linear, [rank[name] for rank in ranks])
+            continue
+        parts = [rank[name][:] for rank in ranks]
+        whole[name] = parts[0]
+        if name in blocks:
+            whole[name] = linear._split.join(parts, linear._axis, blocks[name])
+        elif not all(torch.equal(part, parts[0]) for part in parts[1:]):
+            raise ArgumentError(
+                f"the ranks disagree on {name}, so their parts are not of one layer; "
+                f"it can only be used at tp_size={linear.tp_size}"
+            )
+    return whole | {name: whole[name][::rows] for name, rows in _spread_rows(linear).items()}
+
+
+class _Joined:
+    """A weight that is spread over the ranks' files, and is sliced as if it were whole."""
+
+    def __init__(self, linear: ShardedLinear, pieces: list[Any]) -> None:
+        split = linear._split
+        self._pieces, self._axis, self._local = pieces, linear._axis, split.local_size
+        places = torch.arange(split.ranks * split.local_size, device="cpu")
+        self._places = split.join(places.chunk(split.ranks), 0)
+
+    def __getitem__(self, index: tuple[slice, slice]) -> torch.Tensor:
+        def read(place: int, length: int) -> torch.Tensor:
+            rank, start = divmod(place, self._local)
+            cut = slice(start, start + length)
+            return self._pieces[rank][(index[0], cut) if self._axis else (cut, index[1])]
+
+        runs = _runs(self._places[index[self._axis]], self._local)
+        return torch.cat([read(*run[1:]) for run in runs] or [read(0, 0)], self._axis)
+
+
+def gather(linear: ShardedLinear) -> dict[str, torch.Tensor]:
+    """The whole layer's tensors. For a sharded layer, every rank of its group must call this."""
+    mine = {name: getattr(linear, name).detach() for name in linear._parts()}
+    if linear.tp_size == 1:
+        return mine
+    group = tuple(linear.tp_group or ())
+    stacked = {name: collectives.all_gather(mine[name], group) for name in _blocks(linear)}
+    everyone = [{name: x[rank] for name, x in stacked.items()} for rank in range(len(group))]
+    return mine | join(linear, everyone)
