@@ -94,3 +94,11 @@ def as_tensor(data: Any) -> torch.Tensor:
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which elementwise arithmetic on `dtype` is done before it is rounded once."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def wide_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """x [..., in] times weight [out, in] transposed, with the sums left in float32."""
+    if not x.is_cuda or x.itemsize != 2 or x.dtype != weight.dtype:
+        return x.float() @ weight.float().T
+    rows = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
+    return rows.view(*x.shape[:-1], len(weight))

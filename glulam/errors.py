@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import numbers
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 __all__ = [
     "ArgumentError",
@@ -51,6 +53,14 @@ class ParallelError(GlulamError, RuntimeError):
 def unknown(kind: str, value: object, known: Iterable[str]) -> ArgumentError:
     """The error for a name that is not in a table."""
     return ArgumentError(f"unknown {kind} {value!r}; choose from {', '.join(sorted(known))}")
+
+
+def positive(name: str, value: Any, most: int = 2**31 - 1) -> int:
+    """`value` as a positive int. It may be any kind of number that is whole, but no bool."""
+    fits = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (fits and 1 <= value <= most and value % 1 == 0):
+        raise ArgumentError(f"{name} must be a positive integer, not {value!r}; at most {most:,}")
+    return int(value)
 
 
 def require(module: str, purpose: str, package: str | None = None) -> ModuleType:

@@ -11,7 +11,7 @@ import torch
 
 from glulam.errors import ArgumentError
 from glulam.graph.ports import Port, ShapeRange
-from glulam.graph.shapes import DYNAMIC
+from glulam.graph.shapes import DYNAMIC, LONGEST_AXIS
 from glulam.runtime.signature import CONSTANTS, Tree, describe, fill
 
 
@@ -109,7 +109,10 @@ def _port(name: str, x: torch.Tensor, dims: Any, longest: int) -> Port:
             continue
         if not hint and not isinstance(dim, torch.export.Dim):
             raise ArgumentError(f"axis {axis} of {name} needs a torch.export.Dim, not {dim!r}")
-        least, most = max(1, dim.min or 0), dim.max if type(dim.max) is int else longest
+        least, most = (
+            max(1, dim.min or 0),
+            min(dim.max, LONGEST_AXIS) if type(dim.max) is int else longest,
+        )
         if not least <= shape[axis] <= most:
             raise ArgumentError(
                 f"axis {axis} of the example's {name} is {shape[axis]}, outside {least}..{most}"

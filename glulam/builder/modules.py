@@ -11,8 +11,9 @@ import torch
 
 from glulam.builder.examples import Example
 from glulam.builder.networks import Builder
+from glulam.builder.verify import verify
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
-from glulam.errors import ArgumentError
+from glulam.errors import ArgumentError, positive
 from glulam.functional.tensor import Tensor, constant
 from glulam.graph.network import Network, net_guard
 from glulam.graph.passes.tokens import is_tokenwise
@@ -36,18 +37,18 @@ def build(
 
     `backend` is "tensorrt", "triton", "torch" or "auto". A module other than an MLP or a linear
     needs an `example`: a tensor, a tuple of arguments or a dict of keywords. `dynamic_shapes` says
-    which of its axes vary, as in `torch.export`.
+    which of its axes vary, as in `torch.export`. The recording is checked against the module on
+    the example, unless that is on the meta device.
 
     For one tensor and no `dynamic_shapes`, the first axis varies, up to `max_tokens` tokens, and
     TensorRT tunes for `opt_tokens`. If the module treats each token alone, the engine takes any
     leading shape and any number of tokens.
     """
-    if not isinstance(max_tokens, int) or max_tokens < 1:
-        raise ArgumentError(f"max_tokens must be an integer of at least 1, not {max_tokens!r}")
+    max_tokens = positive("max_tokens", max_tokens)
     opt_tokens = min(max_tokens, 128) if opt_tokens is None else opt_tokens
-    if not isinstance(opt_tokens, int) or not 1 <= opt_tokens <= max_tokens:
+    if (opt_tokens := positive("opt_tokens", opt_tokens)) > max_tokens:
         raise ArgumentError(
-            f"build needs 1 <= opt_tokens <= max_tokens, not {opt_tokens!r} and {max_tokens!r}"
+            f"build needs opt_tokens <= max_tokens, not {opt_tokens} and {max_tokens}"
         )
     builder = Builder()
     example = _input_of(module) if example is None else example
@@ -58,7 +59,7 @@ def build(
         bare = isinstance(example, torch.Tensor) and isinstance(dynamic_shapes, dict)
         bare = bare and all(isinstance(axis, int) for axis in dynamic_shapes)
         ports = call.ports([dynamic_shapes] if bare else dynamic_shapes, max_tokens)
-        network, result = _record(builder, module, ports, call.call)
+        network, result = _record(builder, module, ports, call.call, call.tensors)
         signature = Signature(call.arguments, call.positional, result)
     mapping = _mapping_of(module, network._graph().groups)
     program = builder._program(network, builder.create_builder_config(backend=backend))
@@ -66,7 +67,11 @@ def build(
 
 
 def _record(
-    builder: Builder, module: torch.nn.Module, ports: Sequence[Port], call: Callable[..., Any]
+    builder: Builder,
+    module: torch.nn.Module,
+    ports: Sequence[Port],
+    call: Callable[..., Any],
+    example: dict[str, torch.Tensor] | None,
 ) -> tuple[Network, Tree]:
     """The network of `call(module, tensors)`, and the tree of its result, whose root is "y"."""
 
@@ -75,10 +80,14 @@ def _record(
             (value if isinstance(value, Tensor) else constant(value)).mark_output(path)
         return isinstance(value, Tensor | torch.Tensor)
 
+    root = "y'" if any(port.name.partition(".")[0] == "y" for port in ports) else "y"
     with net_guard(builder.create_network()) as network, network._inside(module):
+        network._follows_torch = True
         tensors = {port.name: Tensor._of(network._add_input(port), network) for port in ports}
-        taken = any(name.partition(".")[0] == "y" for name in tensors)
-        return network, describe(call(module, tensors), "y'" if taken else "y", mark)
+        result = describe(call(module, tensors), root, mark)
+    if example:
+        verify(module, network, example, call, root)
+    return network, result
 
 
 def _record_tokens(
@@ -86,18 +95,22 @@ def _record_tokens(
 ) -> tuple[Network, Signature]:
     """The network for one tensor "x", whose first axis varies."""
 
-    def record(inner: Sequence[int]) -> tuple[Network, Tree]:
-        per_row = math.prod(inner[:-1]) or 1
+    def port(inner: Sequence[int], per_row: int) -> Port:
         rows = (1, *(max(1, tokens // per_row) for tokens in (opt_tokens, max_tokens)))
         bounds = ShapeRange(*((count, *inner) for count in rows))
-        port = Port("x", x.dtype, (DYNAMIC, *inner), (bounds,), ("tokens",))
-        return _record(builder, module, [port], lambda module, tensors: module(tensors["x"]))
+        return Port("x", x.dtype, (DYNAMIC, *inner), (bounds,), ("tokens",))
 
-    inner = x.shape[1:] or x.shape
-    network, result = record(inner)
+    def call(module: torch.nn.Module, tensors: dict[str, Any]) -> Any:
+        return module(tensors["x"])
+
+    x = x if x.dim() > 1 else x[None]
+    inner, per_row = x.shape[1:], math.prod(x.shape[1:-1]) or 1
+    network, result = _record(builder, module, [port(inner, per_row)], call, {"x": x})
     tokenwise = result == "y" and not network._has_raw_parts() and is_tokenwise(network._graph())
-    if tokenwise and len(inner) > 1:
-        flat, _ = record([*[1] * (len(inner) - 1), inner[-1]])
+    if tokenwise and len(inner) > 1:  # one token to a row, so that any number of them can run
+        inner = torch.Size([*[1] * (len(inner) - 1), inner[-1]])
+        flat, _ = _record(builder, module, [port(inner, per_row)], call, None)
+        flat._ports = [port(inner, 1)]
         if _operations(flat) != _operations(network):
             raise ArgumentError(
                 f"{type(module).__name__} computes something else for another input shape; "

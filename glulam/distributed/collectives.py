@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 
 from glulam.distributed import mpi, nccl
 from glulam.dtypes import dtype_name, working_dtype
 from glulam.errors import ArgumentError
 
+_within = ContextVar("within", default="")
+
 
 def _label(operation: str, x: torch.Tensor) -> str:
-    return f"{operation} of {dtype_name(x.dtype)} {list(x.shape)}"
+    return f"{operation} of {dtype_name(x.dtype)} {list(x.shape)}{_within.get()}"
+
+
+@contextmanager
+def within(whole: str) -> Iterator[None]:
+    """The block's collectives are part of `whole`, on which the ranks on a CPU must agree too."""
+    token = _within.set(f" for {whole}")
+    try:
+        yield
+    finally:
+        _within.reset(token)
 
 
 def all_gather(x: torch.Tensor, group: tuple[int, ...]) -> torch.Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from glulam.errors import ArgumentError, unknown
+from glulam.errors import ArgumentError, positive, unknown
 
 LAYOUTS = ("gate_first", "gate_second")
 
@@ -19,9 +19,9 @@ class GateLayout:
     interleave: int | None = None
 
     def __post_init__(self) -> None:
-        size = self.interleave
-        if size is not None and (type(size) is not int or size < 1):
-            raise ArgumentError(f"glu_interleave_size must be a positive integer, not {size!r}")
+        if self.interleave is not None:
+            size = positive("glu_interleave_size", self.interleave)
+            object.__setattr__(self, "interleave", size)
 
     @staticmethod
     def of(layout: str | None, interleave: int | None, default: GateLayout) -> GateLayout:

@@ -131,9 +131,18 @@ class Term:
     def step(self, op: str, *operands: Term | float) -> Term:
         """Append a primitive to the trace, unless an equal one is there."""
         masks = [isinstance(x, Term) and x._is_comparison for x in operands]
-        if op != "where" and not all(masks):  # TensorRT does no arithmetic on truth values
-            pairs = zip(operands, masks, strict=True)
-            operands = tuple(self.step("where", x, 1.0, 0.0) if mask else x for x, mask in pairs)
+        if any(masks[op == "where" :]):  # TensorRT does no arithmetic on truth values
+            numbers = [
+                self.step("where", x, 1.0, 0.0) if m else x
+                for x, m in zip(operands, masks, strict=True)
+            ]
+            result = (
+                self.step(op, *operands[:1], *numbers[1:])
+                if op == "where"
+                else self.step(op, *numbers)
+            )
+            stays_true = op in ("add", "mul", "where") and all(masks)  # as torch's bools do
+            return result > 0.0 if stays_true else result
         held = tuple(x.position if isinstance(x, Term) else float(x) for x in operands)
         entry = (self._arity + len(self._tape), op, held)
         position = self._tape.setdefault((op, repr(held)), entry)[0]  # repr tells 1 from 1.0

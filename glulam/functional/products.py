@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError
 from glulam.functional.shapes import transpose, view
@@ -38,11 +40,25 @@ def linear(
     """
     if dtype is None and isinstance(input, Quantized):
         raise ArgumentError("a linear of a quantized input needs the dtype of its result")
+    return product(
+        input, weight, bias, as_float_dtype(_parts(input)[0].dtype if dtype is None else dtype)
+    )
+
+
+def product(
+    input: Value | Quantized[Any],
+    weight: Value | Quantized[Any],
+    bias: Value | None,
+    dtype: torch.dtype,
+    wide: bool = False,
+) -> Any:
+    """`linear`, whose sums stay in float32 if it is `wide`."""
     x, x_scale, x_format = _parts(input)
     weight, weight_scale, weight_format = _parts(weight)
-    operands = x, weight, bias, x_scale, weight_scale
-    dtype = x.dtype if dtype is None else as_float_dtype(dtype)
-    return apply("linear", *operands, x_format=x_format, weight_format=weight_format, dtype=dtype)
+    attrs = {"x_format": x_format, "weight_format": weight_format, "dtype": dtype}
+    return apply(
+        "linear", x, weight, bias, x_scale, weight_scale, **attrs, **{"wide": True} if wide else {}
+    )
 
 
 def _parts(x: Value | Quantized[Any]) -> tuple[Value, Value | None, Format | None]:

@@ -45,7 +45,12 @@ class Activation:
         except TypeError as error:
             known = ", ".join(list(signature.parameters)[source.arity :]) or "no parameters"
             raise ArgumentError(f"{self.name} {error}; it takes {known}") from None
-        return trace(functools.partial(self.function, **params), self.arity)
+        try:
+            return trace(functools.partial(self.function, **params), self.arity)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            if isinstance(error, ArgumentError) or not params:
+                raise
+            raise ArgumentError(f"{self.name} cannot take {params}: {error}") from error
 
     def layout(
         self, layout: str | None, interleave: int | None, default: GateLayout = GATE_SECOND
@@ -124,7 +129,7 @@ def register_activation(
 
 def find_activation(name: str) -> Activation:
     """The activation of this name. A bare function put in `ACT2FN` is a plain formula."""
-    if name not in ACT2FN:
+    if not isinstance(name, str) or name not in ACT2FN:
         raise unknown("activation", name, ACT2FN)
     found = ACT2FN[name]
     return found if isinstance(found, Activation) else Activation(name, found)

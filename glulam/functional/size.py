@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 import numbers
 import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
-
-import torch
 
 from glulam import functional
 from glulam.errors import ArgumentError
@@ -22,7 +21,9 @@ def _whole(op: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
     def method(self: Size, other: Any) -> Any:
         if isinstance(other, Size | numbers.Integral):
             return size_of(op(self.dim, length_of(other)), self.network)
-        return op(self.as_tensor(), other)
+        if isinstance(other, functional.Tensor):
+            return NotImplemented
+        return op(functional.elementwise.as_value(self), other)
 
     return method
 
@@ -64,10 +65,6 @@ class Size:
     def __init__(self, dim: Dim, network: Network) -> None:
         self.dim, self.network = dim, network
 
-    def as_tensor(self) -> Any:
-        """The length as a float32 tensor of no axes."""
-        return functional.cast(functional.tensor.apply("length", of=self), torch.float32)
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) or other == DYNAMIC
 
@@ -100,10 +97,15 @@ class Size:
         return self * -1
 
     def __truediv__(self, other: Any) -> Any:
-        return self.as_tensor() / other
+        return functional.elementwise.true_divide(self, other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return other / self.as_tensor()
+        return functional.elementwise.true_divide(other, self)
+
+    def __pow__(self, other: Any) -> Any:
+        if isinstance(other, numbers.Integral) and int(other) > 0:
+            return math.prod([self] * int(other))
+        return functional.pow(self, other)
 
 
 def size_of(length: Length, network: Network) -> Any:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
-import operator
-from collections.abc import Callable, Mapping, Sequence
+import dis
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -12,28 +12,17 @@ import torch
 from glulam import functional
 from glulam.dtypes import DTypeLike, as_dtype, as_tensor
 from glulam.errors import ArgumentError
+from glulam.functional.aliases import VIEWS, Aliases
+from glulam.functional.operators import BINARY, COMPARISONS, Operators
 from glulam.functional.size import Size, length_of, size_of
 from glulam.graph.network import Network, current, default_net
 from glulam.graph.node import Node
 from glulam.graph.ops import OPS
 from glulam.graph.ports import Port, read_dim_range
-from glulam.graph.shapes import DYNAMIC, Spec, spec_of
+from glulam.graph.shapes import DYNAMIC, Spec, may_equal, spec_of
 
 
-def _arithmetic(op: Callable[[Any, Any], Any], swap: bool = False) -> Callable[..., Tensor]:
-    ordered = (lambda a, b: op(b, a)) if swap else op
-
-    def method(self: Tensor, other: Value | float) -> Tensor:
-        if isinstance(other, numbers.Real):
-            return functional.elementwise.pointwise(lambda x: ordered(x, float(other)), self)
-        if not isinstance(other, Tensor | torch.Tensor):
-            other = other.as_tensor() if isinstance(other, Size) else as_tensor(other)
-        return functional.elementwise.pointwise(ordered, self, other)
-
-    return method
-
-
-class Tensor:
+class Tensor(Operators):
     """A value in a network. Made directly, it is an input of the current network.
 
     -1 in `shape` marks a dynamic axis. `dim_range` maps a name for each axis to a list with one
@@ -41,7 +30,9 @@ class Tensor:
     input or a layer's result that you added to `default_trtnet()`; an input may have a `dim_range`.
     """
 
-    __array_ufunc__ = None  # so that `array * tensor` comes to `__rmul__`
+    _aliases: Aliases | None = None
+    _region: tuple[Any, ...] = ()
+    _spoiled = False
 
     def __init__(
         self,
@@ -91,12 +82,12 @@ class Tensor:
     @property
     def trt_tensor(self) -> Any:
         """The `ITensor` for this value in `network.trt_network`."""
-        return self.network._trt_tensor(self._node)
+        return self.network._trt_tensor(self._read())
 
     def mark_output(self, name: str | None = None, dtype: DTypeLike = None) -> None:
         """Make this an output of the network, cast to `dtype` if one is given."""
         output = self if dtype is None else self.cast(dtype)
-        self.network._add_output(name or self.name or "", output._node)
+        self.network._add_output(name or self.name or "", output._read())
         self.name = self.name or name
 
     def ndim(self) -> int:
@@ -129,17 +120,29 @@ class Tensor:
     def split(self, split_size_or_sections: int | Sequence[int], dim: int = 0) -> list[Tensor]:
         return functional.split(self, split_size_or_sections, dim)
 
-    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, swap=True)
-    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, swap=True)
-    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, swap=True)
-    __truediv__ = _arithmetic(operator.truediv)
-    __rtruediv__ = _arithmetic(operator.truediv, swap=True)
+    def _overwrite(self, result: Tensor) -> Tensor:
+        """An operation in place. In `build` every name for this tensor sees `result`, as in torch.
 
-    def __neg__(self) -> Tensor:
-        return self * -1.0
+        TensorRT-LLM would leave the other names alone, so with a `Builder` they cannot be used.
+        """
+        if self._aliases:
+            self._aliases.spoil_all_but(self)
+        if not self.network._follows_torch:
+            self._spoiled = True
+            return result
+        fits = len(result.shape) == len(self.shape) and torch.can_cast(result.dtype, self.dtype)
+        if not fits or not all(map(may_equal, spec_of(result).shape, spec_of(self).shape)):
+            raise ArgumentError(f"{spec_of(result)} cannot be written over {spec_of(self)}")
+        self._node = result.cast(self.dtype)._node
+        return self
 
-    def __bool__(self) -> bool:
-        raise ArgumentError("a network's Tensor has no value yet, so code cannot branch on it")
+    def _read(self) -> Node:
+        if self._spoiled:
+            raise ArgumentError(
+                f"{self} was written to in place, under another name or through a view, "
+                "which a network cannot follow; write `a = a + b` in place of `a += b`"
+            )
+        return self._node
 
     def __repr__(self) -> str:
         return f"Tensor({self.name or self._node.op}: {Spec(self.dtype, self.shape)})"
@@ -148,11 +151,21 @@ class Tensor:
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name = function.__name__.strip("_")
-        reflected = {"add": "radd", "sub": "rsub", "mul": "rmul", "div": "rtruediv"}
-        if name in reflected and len(args) == 2 and not kwargs and isinstance(args[1], Tensor):
-            return getattr(args[1], f"__{reflected[name]}__")(args[0])
-        raise ArgumentError(f"torch's {name} cannot be part of a network; use glulam.functional")
+        name, caller = function.__name__.strip("_"), sys._getframe(1)
+        name = {"div": "truediv", "remainder": "mod", "floor_divide": "floordiv"}.get(name, name)
+        operation = (BINARY | COMPARISONS).get(name)
+        if operation is None or len(args) != 2 or kwargs:
+            raise ArgumentError(
+                f"torch's {name} cannot be part of a network; use glulam.functional"
+            )
+        result = operation(*args)
+        if function.__name__ == f"{function.__name__.strip('_')}_":
+            # After `data += tensor` the name holds the result. `data.add_(tensor)` would lose it.
+            if dis.opname[caller.f_code.co_code[caller.f_lasti]] != "BINARY_OP":
+                raise ArgumentError("a network's Tensor cannot be written into torch data in place")
+            result.network._overwritten.add(args[0].untyped_storage())
+            return result.cast(args[0].dtype)
+        return result
 
 
 Value: TypeAlias = Tensor | torch.Tensor
@@ -167,6 +180,11 @@ def constant(value: Any) -> Any:
 
 def lift(value: torch.Tensor, network: Network) -> Tensor:
     """Data as a tensor of `network`. A parameter's value is taken, and checked, at the build."""
+    if value.untyped_storage() in network._overwritten:
+        raise ArgumentError(
+            "this torch tensor was the target of an operation in place with a network's Tensor, "
+            "which cannot change it; write `a = a + b` in place of `a += b`"
+        )
     if not isinstance(value, torch.nn.Parameter):  # its owner may write to it before the build
         value = value.detach().clone()
     attrs = {"value": value, "read": value.read} if hasattr(value, "read") else {"value": value}
@@ -187,14 +205,18 @@ def apply(op: str, *operands: Value | None, **attrs: Any) -> Any:
     if any(other is not network for other in networks):
         raise ArgumentError(f"{op} was given tensors of two networks; use one network's own")
     tensors = [lift(x, network) if isinstance(x, torch.Tensor) else x for x in operands]
-    nodes = [None if x is None else x._node for x in tensors]
+    nodes = [None if x is None else x._read() for x in tensors]
     node = Node.of(op, nodes, {k: length_of(v) for k, v in attrs.items()}, network._path)
     if OPS[op].writes:
         network._add_write(node)
     if isinstance(node.spec, Spec):
-        return Tensor._of(node, network)
+        result = Tensor._of(node, network)
+        if op in VIEWS and (source := tensors[0]) is not None:
+            source._aliases = source._aliases or Aliases(source)
+            source._aliases.add(result, source)
+        return result
     results = (Node.of("result", [node], {"index": i}, node.path) for i in range(len(node.spec)))
-    return [Tensor._of(result, network) for result in results]
+    return [Tensor._of(each, network) for each in results]
 
 
 def axis_of(x: Value, dim: int) -> int:

@@ -32,6 +32,8 @@ class Network:
         self._named_parameters: dict[str, torch.Tensor] = {}
         self._paths: dict[torch.nn.Module, str] = {}
         self._path = ""
+        self._follows_torch = False  # where its ways and TensorRT-LLM's differ; `build` sets this
+        self._overwritten: set[torch.UntypedStorage] = set()
 
     @property
     def trt_network(self) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from glulam.errors import ArgumentError
-from glulam.graph.shapes import DYNAMIC, Dim, Spec
+from glulam.graph.shapes import DYNAMIC, LONGEST_AXIS, Dim, Spec
 
 
 class ShapeRange(NamedTuple):
@@ -81,8 +81,10 @@ def read_dim_range(
 
 def _bounds(name: str, length: int, entry: Any) -> tuple[int, ...]:
     bounds = tuple(map(int, entry)) if isinstance(entry, list | tuple) else (int(entry),) * 3
-    if len(bounds) != 3 or not 0 <= bounds[0] <= bounds[1] <= bounds[2]:
-        raise ArgumentError(f"dim_range[{name!r}] needs 0 <= min <= opt <= max, not {entry}")
+    if len(bounds) != 3 or not 0 <= bounds[0] <= bounds[1] <= bounds[2] <= LONGEST_AXIS:
+        raise ArgumentError(
+            f"dim_range[{name!r}] needs 0 <= min <= opt <= max < 2**31, not {entry}"
+        )
     if length != DYNAMIC and set(bounds) != {length}:
         raise ArgumentError(
             f"dim_range[{name!r}] is {entry}, but the shape fixes that axis at {length}; "

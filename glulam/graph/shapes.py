@@ -18,6 +18,7 @@ from glulam.errors import ArgumentError
 DYNAMIC = -1
 """What users and TensorRT see in place of a `Dim`."""
 
+LONGEST_AXIS = 2**31 - 1
 _MOST_TERMS = 64
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from glulam.backward_guard import without_gradient
 from glulam.distributed.split import Split
 from glulam.dtypes import DTypeLike
-from glulam.functional.collectives import allgather, allreduce
-from glulam.functional.elementwise import pointwise
+from glulam.functional.collectives import allgather, allreduce, check_workspace
+from glulam.functional.elementwise import cast, pointwise
 from glulam.functional.tensor import Value, apply
 from glulam.layers.sharded import Group, ShardedLinear
 from glulam.parameter import Parameter
@@ -43,7 +45,9 @@ class ColumnLinear(ShardedLinear):
         self.gather_output = gather_output
         if share_weight is not None:
             self.weight._dtype_for(share_weight)
-            self.weight = share_weight
+            if not isinstance(share_weight, Parameter):  # a stock one would ignore `.value = ...`
+                share_weight.__class__ = Parameter
+            self._parameters["weight"] = share_weight  # as it is, whatever this layer's scheme
 
     @property
     def divides_alone(self) -> bool:
@@ -98,10 +102,13 @@ class RowLinear(ShardedLinear):
         _follow_scheme(self, RowLinear, FP8RowLinear)
 
     def forward(self, x: Value, workspace: Any = None) -> Any:
+        check_workspace(workspace)
         if self.tp_group is None or self.tp_size == 1:
             return self._product(x, self.bias)
-        y = allreduce(self._product(x, None), self.tp_group)
-        return y if self.bias is None else pointwise(lambda a, b: a + b, y, self.bias)
+        wide = self.dtype == torch.float16  # which may hold the sum, and not one rank's part of it
+        y = allreduce(self._product(x, None, wide), self.tp_group)
+        y = y if self.bias is None else pointwise(lambda a, b: a + b, y, self.bias)
+        return cast(y, self.dtype) if wide else y
 
     plain_forward = forward
 

@@ -11,14 +11,15 @@ import torch
 
 from glulam.distributed.split import Split
 from glulam.dtypes import DTypeLike
-from glulam.errors import ArgumentError
+from glulam.errors import ArgumentError, positive
 from glulam.formula.gates import GateLayout
+from glulam.functional.collectives import check_workspace
 from glulam.functional.registry import find_activation, unpack
 from glulam.functional.tensor import Value
 from glulam.layers.channels import shard_together, tie
 from glulam.layers.linear import ColumnLinear, RowLinear
 from glulam.layers.probes import is_stock, keeps_channels_apart, only_observes
-from glulam.layers.sharded import Group, ShardedLinear
+from glulam.layers.sharded import MOST_FEATURES, Group, ShardedLinear
 from glulam.mapping import Mapping
 from glulam.module import Module
 from glulam.quantization.mode import QuantMode
@@ -58,9 +59,18 @@ class MLP(Module):
         glu_interleave_size: int | None = None,
     ) -> None:
         super().__init__()
+        if instance_id is True:
+            raise ArgumentError("the ninth argument is instance_id; there is no inner_layernorm")
+        try:
+            self.hidden_act, self.act_params = hidden_act, dict(act_params or {})
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                f"act_params must map names to values, not be {act_params!r}"
+            ) from None
+        hidden_size = positive("hidden_size", hidden_size, MOST_FEATURES)
+        ffn_hidden_size = positive("ffn_hidden_size", ffn_hidden_size, MOST_FEATURES // 2)
         self.hidden_size = self.in_features = hidden_size
         self.ffn_hidden_size = ffn_hidden_size
-        self.hidden_act, self.act_params = hidden_act, dict(act_params or {})
         activation = find_activation(hidden_act)
         activation.formula(**self.act_params)  # wrong parameters fail here, not at the first call
         self.gate_layout: GateLayout | None = None
@@ -76,7 +86,7 @@ class MLP(Module):
             for name in self._columns:
                 setattr(self, name, ColumnLinear(hidden_size, width, *common, gather_output=False))
             self.proj = RowLinear(ffn_hidden_size, hidden_size, *common, instance_id)
-        self._arrange(dict.fromkeys(self.named_linears(), as_scheme(quant_mode)), tp_size)
+        self._arrange(dict.fromkeys(self.named_linears(), as_scheme(quant_mode)), self.proj.tp_size)
 
     def named_linears(self) -> dict[str, ShardedLinear]:
         """Each linear by its name, from inside any wrapper that has been put around it."""
@@ -158,6 +168,7 @@ class MLP(Module):
         return QuantMode.from_quant_algo(self._first.scheme.algo if self._first.scheme else None)
 
     def forward(self, hidden_states: Value, workspace: Any = None) -> Any:
+        check_workspace(workspace)
         inner = self.fc(hidden_states)
         operands = unpack(inner, self.gate_layout) if self.gate_layout else (inner,)
         return self.proj(find_activation(self.hidden_act).on(*operands, **self.act_params))
@@ -181,6 +192,7 @@ class GatedMLP(MLP):
     gate: ColumnLinear
 
     def forward(self, hidden_states: Value, workspace: Any = None) -> Any:
+        check_workspace(workspace)
         activation = find_activation(self.hidden_act).with_gate()
         inner = activation.on(self.fc(hidden_states), self.gate(hidden_states), **self.act_params)
         return self.proj(inner)

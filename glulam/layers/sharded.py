@@ -13,9 +13,9 @@ from glulam.backward_guard import without_gradient
 from glulam.distributed import mpi
 from glulam.distributed.split import Split
 from glulam.dtypes import FLOATS, DTypeLike, as_float_dtype, dtype_name
-from glulam.errors import ArgumentError
+from glulam.errors import ArgumentError, positive
 from glulam.functional.collectives import as_group
-from glulam.functional.products import linear
+from glulam.functional.products import product
 from glulam.functional.quantized import quantize_to
 from glulam.functional.tensor import Tensor, Value
 from glulam.graph.node import Node
@@ -28,6 +28,8 @@ from glulam.quantization.formats import Format, Part, Quantized
 from glulam.quantization.schemes import Scheme, SchemeLike, as_scheme
 
 Group: TypeAlias = Sequence[int] | None
+
+MOST_FEATURES, MOST_WEIGHTS = 2**24, 2**36
 
 WEIGHT_SCALE, INPUT_SCALE = "weights_scaling_factor", "activation_scaling_factor"
 _PARAMETERS = {"codes": "weight", "scale": WEIGHT_SCALE}
@@ -62,18 +64,21 @@ class ShardedLinear(Module):
         quant_mode: SchemeLike,
     ) -> None:
         super().__init__()
-        sizes = {"in_features": in_features, "out_features": out_features, "tp_size": tp_size}
-        for name, size in sizes.items():
-            if not hasattr(size, "__index__") or size < 1:
-                raise ArgumentError(f"{name} must be a positive integer, not {size!r}")
+        in_features = positive("in_features", in_features, MOST_FEATURES)
+        out_features = positive("out_features", out_features, MOST_FEATURES)
+        tp_size = positive("tp_size", tp_size, MOST_FEATURES)
+        if in_features * out_features > MOST_WEIGHTS:
+            raise ArgumentError(
+                f"a weight of {out_features:,} x {in_features:,} is above 2**36 values"
+            )
         if tp_size > 1 and tp_group is not None and len(as_group(tp_group)) != tp_size:
             raise ArgumentError(f"tp_group={list(tp_group)} must list tp_size={tp_size} ranks")
-        self._whole = int(out_features), int(in_features)
+        self._whole = out_features, in_features
         self._dtype, self._has_bias = as_float_dtype(dtype), bool(bias)
         self.tp_group = None if tp_group is None else list(tp_group)
         self.mapping: Mapping | None = None
         scheme = as_scheme(self._preset if quant_mode is None else quant_mode)
-        self._allocate(Split(self._whole[self._axis], int(tp_size)), scheme)
+        self._allocate(Split(self._whole[self._axis], tp_size), scheme)
 
     def _allocate(self, split: Split, scheme: Scheme | None) -> None:
         """Give this layer new parameters, for one rank's part of `split` in `scheme`."""
@@ -107,9 +112,9 @@ class ShardedLinear(Module):
         if not trainable:
             self.requires_grad_(False)
 
-    def _parts(self, whole: bool = False) -> dict[str, Part]:
-        """How each parameter lies over the weight: on this rank, or in the `whole` layer."""
-        format = self.scheme and (self.scheme.weight if whole else self._format)
+    def _parts(self, of_whole: bool = False) -> dict[str, Part]:
+        """How each parameter lies over the weight: on this rank, or `of_whole` layer."""
+        format = self.scheme and (self.scheme.weight if of_whole else self._format)
         parts = format.parts if format else {"codes": Part.of(self._dtype, 1, 1)}
         found = {_PARAMETERS[name]: part for name, part in parts.items()}
         if self.bias is not None:
@@ -130,20 +135,20 @@ class ShardedLinear(Module):
 
     def shard_(self, mapping: Mapping) -> None:
         """Keep only `mapping.rank`'s part."""
-        whole = weights.gather(self)
+        tensors = weights.gather(self)
         self.mapping, self.tp_group = mapping, mapping.tp_group
         self._become(
-            replace(self._split, ranks=mapping.tp_size), self.scheme, whole, mapping.tp_rank
+            replace(self._split, ranks=mapping.tp_size), self.scheme, tensors, mapping.tp_rank
         )
 
     def quantize_(self, scheme: Scheme, input_maximum: torch.Tensor | None) -> None:
         """Hold the weight as codes. A static scheme needs the largest magnitude of the inputs."""
-        whole = weights.gather(self)
-        whole[WEIGHT_SCALE] = scheme.weight.scale_for(whole["weight"])
-        whole["weight"] = scheme.weight.encode(whole["weight"], whole[WEIGHT_SCALE])
+        tensors = weights.gather(self)
+        tensors[WEIGHT_SCALE] = scheme.weight.scale_for(tensors["weight"])
+        tensors["weight"] = scheme.weight.encode(tensors["weight"], tensors[WEIGHT_SCALE])
         if scheme.activation and input_maximum is not None:
-            whole[INPUT_SCALE] = scheme.activation.scale_from(input_maximum)
-        self._become(self._split, scheme, whole, self._tp_rank())
+            tensors[INPUT_SCALE] = scheme.activation.scale_from(input_maximum)
+        self._become(self._split, scheme, tensors, self._tp_rank())
 
     def check_quantizable(self, name: str) -> None:
         """Refuse now what `quantize_` could not do after calibration."""
@@ -162,17 +167,17 @@ class ShardedLinear(Module):
             self._become(split, self.scheme, weights.gather(self), self._tp_rank())
         self._split = split
 
-    def _become(self, split: Split, scheme: Scheme | None, whole: Any, rank: int) -> None:
+    def _become(self, split: Split, scheme: Scheme | None, tensors: Any, rank: int) -> None:
         with torch.device("meta"):
             self._reallocate(split, scheme)
-        self.load_whole(whole, rank)
+        self.load_whole(tensors, rank)
 
-    def load_whole(self, whole: Any, rank: int) -> None:
+    def load_whole(self, tensors: Any, rank: int) -> None:
         """Set the parameters to `rank`'s part of the whole layer's tensors, which go by name.
 
         They are only sliced, so they may still be in a file.
         """
-        weights.take(self, whole, rank)
+        weights.take(self, tensors, rank)
 
     def join_ranks(self, ranks: Sequence[Any]) -> dict[str, Any]:
         """The whole layer's tensors, for `load_whole`, from those that each rank holds."""
@@ -213,12 +218,12 @@ class ShardedLinear(Module):
             raise ArgumentError("the weight holds a NaN or an infinity, which has no code")
         return self._format.encode(self.weight, self.weights_scaling_factor.checked())
 
-    def _product(self, x: Value, bias: Parameter | None) -> Any:
-        """x W^T + bias on this rank."""
+    def _product(self, x: Value, bias: Parameter | None, wide: bool = False) -> Any:
+        """x W^T + bias on this rank, in float32 if `wide`."""
         self._check(x)
         scheme, format = self.scheme, self._format
         if scheme is None or format is None:
-            return linear(x, self.weight, bias, self.dtype)
+            return product(x, self.weight, bias, self.dtype, wide)
         codes: Value
         scales: dict[str, Any] = {n: self._parameters.get(n) for n in (WEIGHT_SCALE, INPUT_SCALE)}
         if isinstance(x, Tensor):  # the weight and its scale are read when the engine is built
@@ -230,7 +235,9 @@ class ShardedLinear(Module):
             codes = self._codes()
         weight = Quantized(codes, scales[WEIGHT_SCALE], format)
         input = quantize_to(x, scheme.activation, scales[INPUT_SCALE]) if scheme.activation else x
-        return without_gradient(linear(input, weight, bias, self.dtype), x, "a quantized linear")
+        return without_gradient(
+            product(input, weight, bias, self.dtype, wide), x, "a quantized linear"
+        )
 
     def _check(self, x: Value) -> None:
         if not isinstance(x, Tensor | torch.Tensor):

@@ -26,7 +26,7 @@ def _blocks(linear: ShardedLinear) -> dict[str, int]:
 
 def _spread_rows(linear: ShardedLinear) -> dict[str, int]:
     """The parameters that repeat an entry for the rows of its block, to be divided row by row."""
-    mine, whole = linear._parts(), linear._parts(whole=True)
+    mine, whole = linear._parts(), linear._parts(of_whole=True)
     return {name: part.rows or 1 for name, part in whole.items() if part != mine[name]}
 
 

@@ -60,9 +60,9 @@ def _choose_rank(config: EngineConfig, rank: int | None) -> int:
             return 0
         check_job_size(config.mapping)
         return mpi_rank()
-    if type(rank) is not int or not 0 <= rank < size:
+    if isinstance(rank, bool) or rank not in range(size):
         raise ArgumentError(f"the engine has the ranks 0 to {size - 1}, not {rank!r}")
-    return rank
+    return int(rank)
 
 
 def _check_tensorrt(config: EngineConfig, folder: Path) -> None:

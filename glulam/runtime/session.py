@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -135,7 +136,12 @@ class Session:
         devices = {name: str(x.device) for name, x in (xs | ys).items()}
         if len(set(devices.values())) > 1:
             raise ArgumentError(f"all buffers must be on one device, not {devices}")
+        for a, b in itertools.combinations(ys, 2):
+            if ys[a].is_contiguous() and ys[b].is_contiguous() and _overlap(ys[a], ys[b]):
+                raise ArgumentError(f"the buffers for {a} and {b} overlap; give each its own")
         with _on_stream(stream, next(iter(ys.values())).device):
+            for name, x in xs.items():  # an output may be written before the input is last read
+                xs[name] = x.clone() if any(_overlap(x, y) for y in ys.values()) else x
             if context is None:
                 self._program.run(xs, ys)
             else:
@@ -177,6 +183,16 @@ class Session:
         if stream is not None:
             stream.synchronize()
         return outputs
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two contiguous buffers share a byte, or two others may."""
+
+    def end(x: torch.Tensor) -> int:
+        last = sum((length - 1) * step for length, step in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr() + (last + 1) * x.itemsize
+
+    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def _infos(tensors: Mapping[str, torch.Tensor]) -> list[TensorInfo]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from glulam.backends.program import Program
+from glulam.distributed import collectives, mpi
 from glulam.errors import ArgumentError
 from glulam.runtime.replay import Replay, capture, stream_of
 
@@ -55,8 +56,11 @@ class TokenRunner:
         tokens, most = len(x), self._most
         if not 0 < tokens <= most:
             y = x.new_empty((*x.shape[:-1], self._output.shape[-1]), dtype=self._output.dtype)
-            for start in range(0, tokens, most):
-                y[start : start + most] = self._run_rows(x[start : start + most])
+            for group in self._program.description.groups if x.is_cpu and not tokens else ():
+                mpi.exchange(group, "a call with no tokens", None)
+            with collectives.within(f"a call with {tokens} tokens"):
+                for start in range(0, tokens, most):
+                    y[start : start + most] = self._run_rows(x[start : start + most])
             return y
         pads = self._program.compiles_each_shape
         if tokens <= MOST_TOKENS and x.is_cuda:

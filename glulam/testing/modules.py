@@ -91,8 +91,8 @@ def _run(
     module: torch.nn.Module, x: torch.Tensor, backends: list[str]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     tokens = max(1, math.prod(x.shape[:-1]))
-    for backend in backends:
-        engine = build(module, tokens, backend, example=x, opt_tokens=tokens)
+    for backend in backends:  # with no data, `build` leaves the check and its diagnosis to us
+        engine = build(module, tokens, backend, example=x.to("meta"), opt_tokens=tokens)
         if engine.backend != "tensorrt" or torch.cuda.is_available():
             yield engine.backend, engine(x.to(engine.device or x.device)).to(x.device)
 

@@ -122,7 +122,7 @@ def test_a_tensor_knows_its_shape(network):
         (lambda x, w: fn.concat([x, w]), "concat needs"),
         (lambda x, w: fn.matmul(w, x), "matmul needs"),
         (lambda x, w: x.cast("fp8"), "use quantize"),
-        (lambda x, w: x.cast("int32") + 1, "cast it first"),
+        (lambda x, w: fn.relu(x.cast("int32")), "cast it first"),
         (lambda x, w: torch.relu(x), "use glulam.functional"),
         (lambda x, w: bool(x), "cannot branch"),
         (lambda x, w: x.mark_output("w"), "a name of its own"),

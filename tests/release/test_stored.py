@@ -79,13 +79,12 @@ def test_a_plan_of_two_profiles_runs_and_is_refitted(backend):
 
 
 @needs_tensorrt
-@pytest.mark.parametrize("name", ["fp8", "mixer"])
+@pytest.mark.parametrize("name", frozen.REFITTABLE)
 def test_a_tensorrt_plan_is_refitted(name, device):
     plan = lzma.decompress((STORED / f"tensorrt-{name}-refittable.plan.xz").read_bytes())
-    module = frozen.Mixer() if name == "mixer" else frozen.gated("fp8")
-    builder, network = frozen.network(module, [(1, 3, 16)])
+    builder, network = frozen.network(frozen.REFITTABLE[name](), [(1, 3, 16)])
     refitted = builder.refit_engine(network, plan)
-    for each in (plan, refitted) if device.type == "cuda" else ():
+    for each in (plan, refitted) if device.type == "cuda" and name != "half" else ():
         check(run_plan(each, "tensorrt", x=RESULTS[f"{name}.x"])["y"], name)
     with pytest.raises(ArgumentError, match="differs from the engine's in more than its weights"):
         builder.refit_engine(frozen.network(frozen.packed(), [(1, 3, 16)])[1], plan)

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support.launches import Function
 from support.sharding import Case, build_rank, save_ranks
 
 import glulam
@@ -222,3 +223,19 @@ def test_missing_and_oversized_files_are_refused_by_name(tmp_path):
     os.truncate(tmp_path / "config.json", MOST_BYTES + 1)
     with pytest.raises(EngineError, match=r"config.json has 16,777,217 bytes, and the limit"):
         load_engine(tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_an_engine_that_could_not_be_loaded_replaces_nothing(backend, tmp_path):
+    build().save(tmp_path)
+    deep = Function(lambda x: (2 * x.view([-1, *[1] * 16, 8])).view([-1, 8]))
+    with pytest.raises(EngineError, match="18 axes"):
+        glulam.build(deep, backend=backend, example=X).save(tmp_path)
+    assert torch.equal(load_engine(tmp_path)(X), build()(X))
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    build().save("~/engine")
+    assert names(tmp_path) == ["engine"]
+    assert torch.equal(load_engine("~/engine")(X), build()(X))

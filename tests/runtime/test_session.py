@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.networks import BACKENDS, device_of, gated, plan_of, record
 
+import glulam
 from glulam.errors import ArgumentError, EngineError
 from glulam.layers import GatedMLP
 from glulam.runtime import Session, TensorInfo
@@ -94,3 +95,19 @@ def test_an_engine_and_its_contexts_can_be_used_by_hand():
     mine = session.engine.create_execution_context()
     assert_close(session._debug_run({"x": x}, mine)["y"], expected)
     assert tuple(mine.get_tensor_shape("y")) == (5, 16)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_inputs_buffer_may_take_an_output(backend):
+    builder = glulam.Builder()
+    with glulam.net_guard(builder.create_network()) as network:
+        x = glulam.Tensor("x", "float32", [64, 64])
+        (x.transpose(0, 1) + 1).mark_output("first")
+        x.transpose(0, 1).mark_output("second")
+    session = Session.from_serialized_engine(plan_of(builder, network, backend))
+    x, second = (torch.randn(64, 64, device=device_of(backend)) for _ in range(2))
+    expected = x.T.clone()
+    session.run({"x": x}, {"first": x, "second": second}, 0)
+    assert torch.equal(x, expected + 1) and torch.equal(second, expected)
+    with pytest.raises(ArgumentError, match="first and second overlap"):
+        session.run({"x": x}, {"first": second, "second": second}, 0)

@@ -73,6 +73,14 @@ def gathered():
     return torch.nn.Sequential(gated("int8"), filled(ColumnLinear(16, 9, dtype="float16")))
 
 
+def half():
+    """One rank of two, in float16."""
+    return glulam.shard(gathered(), glulam.Mapping(2, 0, tp_size=2))
+
+
+REFITTABLE = {"fp8": lambda: gated("fp8"), "mixer": Mixer, "half": half}
+
+
 def network(module, tokens):
     builder = glulam.Builder()
     with glulam.net_guard(builder.create_network()) as net:
@@ -110,8 +118,8 @@ def write(root):
         engine = glulam.Engine(builder._program(net, config), glulam.Mapping())
         engine.save(root / "engines" / f"{backend}-two-profiles")
     data |= {"two-profiles.x": X, "two-profiles.y": data["float.y"]}
-    for name in ("fp8", "mixer"):
-        builder, net = network(engines[name][0], [(1, 3, 16)])
+    for name, make in REFITTABLE.items():
+        builder, net = network(make(), [(1, 3, 16)])
         config = builder.create_builder_config(backend="tensorrt", use_refit=True)
         plan = builder.build_engine(net, config)
         (root / f"tensorrt-{name}-refittable.plan.xz").write_bytes(lzma.compress(plan))

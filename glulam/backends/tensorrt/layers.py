@@ -134,6 +134,20 @@ class Layers:
         small = self.binary("LESS", self.unary("ABS", x), 2.0**-8)
         return self.select(small, series, self.unary("LOG", self.binary("SUM", x, 1.0)))
 
+    def power(self, base: ITensor, exponent: ITensor, dtype: torch.dtype) -> ITensor:
+        """TensorRT's own takes no integers, so those are squared and multiplied, bit by bit."""
+        if dtype.is_floating_point:
+            return self.binary("POW", base, exponent)
+        zero, one, two = (self.constant(torch.tensor(n, dtype=dtype)) for n in range(3))
+        result, negative = one, self.binary("LESS", exponent, zero)
+        whole = self.binary("EQUAL", self.binary("PROD", base, base), one)
+        for _ in range(6):  # any greater power overflows
+            half = self.binary("FLOOR_DIV", exponent, two)
+            odd = self.binary("GREATER", exponent, self.binary("SUM", half, half))
+            result = self.select(odd, self.binary("PROD", result, base), result)
+            base, exponent = self.binary("PROD", base, base), half
+        return self.select(self.binary("AND", negative, self.unary("NOT", whole)), zero, result)
+
     def primitives(self) -> dict[str, Callable[..., ITensor]]:
         """Each op of a formula, on float32 tensors."""
         unary = {name: name.upper() for name in ("abs", "erf", "exp", "log", "neg", "sqrt")}

@@ -44,6 +44,14 @@ class QuantizedLayers(Layers):
         maximum = self.output("add_reduce", magnitude, reduce, last, not format.columns)
         return self.binary("DIV", self.binary("MAX", maximum, SMALLEST_MAXIMUM), format.largest)
 
+    def power_of_two_above(self, x: ITensor) -> ITensor:
+        """For each row, the least that is at least 1 and its largest magnitude, as float32."""
+        magnitude = self.unary("ABS", self.cast(x, torch.float32))
+        last, kind = 1 << (len(x.shape) - 1), self.trt.ReduceOperation.MAX
+        maximum = self.binary("MAX", self.output("add_reduce", magnitude, kind, last, True), 1.0)
+        exponent = self.binary("PROD", self.unary("LOG", maximum), math.log2(math.e))
+        return self.binary("POW", 2.0, self.unary("CEIL", exponent))
+
     def rescale(self, op: str, x: ITensor, scale: ITensor, format: Format) -> ITensor:
         """float32 `x` times ("PROD") or over ("DIV") the scale of its block, in `UNIT`s."""
         scale = self.binary("PROD", scale, 1 / UNIT)

@@ -20,7 +20,7 @@ from glulam.graph.node import Node, ancestors
 from glulam.graph.shapes import unnamed
 from glulam.quantization.formats import Format
 
-_DATA = ("value", "read", "trt_tensor")
+_LEFT_OUT = ("value", "read", "trt_tensor", "wide")
 _FIELDS = {
     Format: "Format dtype rows columns scale_dtype",
     Formula: "Formula arity steps results",
@@ -33,10 +33,18 @@ def structure_of(translator: Translator) -> str:
 
     Stored plans hold this digest, so the text that it is taken of is frozen, old names included.
     """
-    steps = (
-        f"({node.op!r}, {node.dtype}, {unnamed(node.shape)}, {{{', '.join(_attributes(node))}}})"
-        for node in translator.tensors
-    )
+    wide: set[Node] = set()  # float16 shards were once summed in float16, with no cast at the end
+    for node in translator.tensors:
+        if node.attrs.get("wide") or (node.op != "cast" and wide.intersection(node.operands)):
+            wide.add(node)
+    steps = []
+    for node in translator.tensors:
+        attributes = ", ".join(_attributes(node))
+        text = f"({node.op!r}, {node.dtype}, {unnamed(node.shape)}, {{{attributes}}})"
+        if node in wide:
+            steps.append(re.sub(r"(?<!scale_dtype=)torch.float32", "torch.float16", text))
+        elif not wide.intersection(node.operands):
+            steps.append(text)
     return f"structure={zlib.crc32(' '.join(sorted(steps)).encode()):08x}"
 
 
@@ -48,7 +56,7 @@ def _attributes(node: Node) -> Iterator[str]:
             label, *fields = _FIELDS[type(value)].split()
             text = f"{label}({', '.join(f'{field}={getattr(value, field)}' for field in fields)})"
             yield f"{'packing' if name == 'layout' else name!r}: {text}"
-        elif name not in _DATA:
+        elif name not in _LEFT_OUT:
             yield f"{name!r}: {value!r}"
 
 

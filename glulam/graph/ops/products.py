@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from glulam.dtypes import FLOATS, dtype_name
+from glulam.dtypes import FLOATS, dtype_name, wide_product
 from glulam.graph.ops.quantized import check_scale
 from glulam.graph.ops.record import (
     Draw,
@@ -33,7 +33,9 @@ def _linear_rule(
     x_format: Format | None,
     weight_format: Format | None,
     dtype: torch.dtype,
+    wide: bool = False,
 ) -> Spec:
+    """`dtype` is that of the float operands, and of the result unless that is `wide`."""
     fits = len(weight.shape) == 2 and bool(x.shape) and may_equal(x.shape[-1], weight.shape[1])
     expect(fits, "linear needs [..., in] and [out, in]", x, weight)
     expect(bias in (None, (dtype, weight.shape[:1])), "the bias must match the outputs", bias)
@@ -44,7 +46,8 @@ def _linear_rule(
         wanted = format.dtype if format else dtype
         expect(operand.dtype == wanted, f"expected {dtype_name(wanted)}", operand)
         check_scale(operand, scale, format)
-    return Spec(dtype, (*x.shape[:-1], weight.shape[0]))
+    expect(not (wide and bias), "a wide linear takes no bias", bias)
+    return Spec(torch.float32 if wide else dtype, (*x.shape[:-1], weight.shape[0]))
 
 
 def _linear(
@@ -57,13 +60,14 @@ def _linear(
     x_format: Format | None,
     weight_format: Format | None,
     dtype: torch.dtype,
+    wide: bool = False,
 ) -> torch.Tensor:
     if weight_format is None:
-        return torch.nn.functional.linear(x, weight, bias)
+        return wide_product(x, weight) if wide else torch.nn.functional.linear(x, weight, bias)
     x = x_format.decode(x, x_scale) if x_format else x.float()
     with torch.autocast(x.device.type, enabled=False):
         y = x @ weight_format.decode(weight, weight_scale).T
-    return (y if bias is None else y + bias).to(dtype)
+    return (y if bias is None else y + bias).to(torch.float32 if wide else dtype)
 
 
 def _linear_samples(draw: Draw) -> Iterator[Sample]:
@@ -71,9 +75,11 @@ def _linear_samples(draw: Draw) -> Iterator[Sample]:
     floats = {"x_format": None, "weight_format": None, "dtype": x.dtype}
     yield sample(x, weight, draw(16), None, None, **floats)
     yield sample(x, draw(N, 32), None, None, None, **floats)
+    yield sample(x, weight, None, None, None, **floats, wide=True)
     x_scale, scale = format.scale_for(x), format.scale_for(weight)
     codes, weight_only = format.encode(weight, scale), floats | {"weight_format": format}
     yield sample(x, codes, None, None, scale, **weight_only)
+    yield sample(x, codes, None, None, scale, **weight_only, wide=True)
     both = weight_only | {"x_format": format}
     yield sample(format.encode(x, x_scale), codes, draw(16), x_scale, scale, **both)
 

@@ -16,7 +16,7 @@ def freeze(graph: Graph, arrange: Callable[[Graph], Graph]) -> Graph:
     `arrange` is the backend's own pass. It reads the layers' weights in place, and only those
     that it leaves alone are copied afterwards, so that no weight is ever held a third time.
     """
-    shared = _simplified(graph)
+    shared = simplified(graph)
 
     def copied(old: Node, new: Node) -> Node:
         if old.op != "constant" or old not in shared.users:
@@ -27,8 +27,8 @@ def freeze(graph: Graph, arrange: Callable[[Graph], Graph]) -> Graph:
     return arrange(shared).rewrite(copied)
 
 
-def _simplified(graph: Graph) -> Graph:
-    """Nodes that compute the same value become one, so `fc` and `gate` quantize an input once."""
+def simplified(graph: Graph) -> Graph:
+    """With constants folded, and one node for each value, so that an input is quantized once."""
     seen: dict[Hashable, Node] = {}
 
     def replace(old: Node, new: Node) -> Node:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from triton import cdiv
 
-from glulam.dtypes import FP8
+from glulam.dtypes import FP8, wide_product
 from glulam.formula.gates import GateLayout
 from glulam.formula.tracing import IDENTITY, Formula
 from glulam.kernels.activation import activate
@@ -118,6 +118,8 @@ class Matmul:
     def _cublas(
         self, x: Tensor, w: Tensor, bias: Tensor | None, x_scale: Any, w_scale: Tensor | None
     ) -> Tensor:
+        if w_scale is None and self.dtype != x.dtype:
+            return wide_product(x, w)
         if w_scale is None:
             return torch.nn.functional.linear(x, w, bias)
         scales = x_scale, w_scale.flatten()[:1]

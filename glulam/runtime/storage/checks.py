@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from glulam.errors import EngineError
+from glulam.graph.shapes import LONGEST_AXIS
 
 T = TypeVar("T")
 
 MOST_BYTES = 16 << 20
 """Of a config.json, and of the graph in a plan."""
 
-MOST_NODES, MOST_STEPS, MOST_AXES, LONGEST_AXIS = 50_000, 1_000, 16, 2**31 - 1
+MOST_NODES, MOST_STEPS, MOST_AXES = 50_000, 1_000, 16
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What a reader raises for data that is not of its format."""

@@ -22,10 +22,9 @@ from glulam.formula.tracing import Formula
 from glulam.graph.node import Graph, Node
 from glulam.graph.ops import OPS
 from glulam.graph.ports import Port, ShapeRange, read_dim_range
-from glulam.graph.shapes import ARITHMETIC, DYNAMIC, Dim, dims_in, evaluate, unnamed
+from glulam.graph.shapes import ARITHMETIC, DYNAMIC, LONGEST_AXIS, Dim, dims_in, evaluate, unnamed
 from glulam.quantization.formats import Format
 from glulam.runtime.storage.checks import (
-    LONGEST_AXIS,
     MOST_AXES,
     MOST_NODES,
     MOST_STEPS,

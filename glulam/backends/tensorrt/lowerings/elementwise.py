@@ -8,6 +8,7 @@ import torch
 
 from glulam.backends.tensorrt.layers import ITensor
 from glulam.backends.tensorrt.lowerings.table import lowering
+from glulam.dtypes import working_dtype
 from glulam.formula.gates import GateLayout
 from glulam.formula.tracing import Formula
 from glulam.graph.node import Node
@@ -24,6 +25,33 @@ def _pointwise(
     if not formula.steps:  # every node needs a tensor of its own, to take its own name
         y = t.add.output("add_identity", y)
     return t.add.cast(y, dtype)
+
+
+_OPERATIONS = {"add": "SUM", "mul": "PROD", "eq": "EQUAL", "gt": "GREATER", "lt": "LESS"}
+
+
+@lowering("elementwise")
+def _elementwise(t: Translator, node: Node, *operands: Node, kind: str) -> ITensor:
+    """As in torch, 16-bit floats are computed in float32. TensorRT has no 8-bit arithmetic."""
+    add, dtype = t.add, operands[-1].dtype
+    working = torch.int32 if dtype in (torch.int8, torch.uint8) else working_dtype(dtype)
+    if kind == "where":
+        condition, *choices = map(t.tensor, operands)
+        return add.cast(add.select(condition, *(add.cast(x, working) for x in choices)), dtype)
+    a, b = (add.cast(t.tensor(x), working) for x in (operands[0], operands[-1]))
+    if len(operands) == 1:
+        y = add.unary(kind.upper(), a)
+    elif kind in ("maximum", "minimum"):  # its own would turn a NaN into the other operand
+        y = (add.clamp_min if kind == "maximum" else add.clamp_max)(a, b)
+        y = add.select(add.unary("ISNAN", b), b, y) if dtype.is_floating_point else y
+    elif kind in ("floordiv", "mod"):
+        y = add.binary("FLOOR_DIV", a, b)
+        y = add.binary("SUB", a, add.binary("PROD", y, b)) if kind == "mod" else y
+    elif kind == "pow":
+        y = add.power(a, b, working)
+    else:
+        y = add.binary(_OPERATIONS.get(kind, kind.upper()), a, b)
+    return add.cast(y, node.dtype)
 
 
 @lowering("part")

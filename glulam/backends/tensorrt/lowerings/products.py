@@ -39,31 +39,43 @@ def _linear(
     x_format: Format | None,
     weight_format: Format | None,
     dtype: torch.dtype,
+    wide: bool = False,
 ) -> ITensor:
-    add = t.add
-    per_token = x_format is not None and (x_format.rows, x_format.columns) == (1, None)
+    """A `wide` one is multiplied in units in which float16 sums cannot overflow.
+
+    Casting its operands to float32 would make TensorRT store the weight in 32 bits.
+    """
+    add, units = t.add, None
     source = t.tensor(x.operands[0] if in_blocks(x_format) else x)
-    if x_format and weight_format and in_blocks(x_format):
-        a, b = _blockwise(t, _rows(t, source), weight, weight_scale, x_format, weight_format, dtype)
-    elif weight_format is None:
-        a, b = source, t.tensor(weight)
-    else:
-        a, b = source, _weight(t, weight, weight_scale, weight_format, dtype)
-        if per_token:  # the token's scale comes out of the sum
+    if x_format and not in_blocks(x_format):
+        if wide or x_format.rows:  # the input's scale comes out of the sum
             a = add.dq(source, add.number(UNIT), dtype)
-        elif x_format:
+            units = add.binary("PROD", t.tensor(x_scale), 1 / UNIT)
+        else:
             a = dequantize(t, node, x, x_scale, format=x_format, dtype=dtype)
+    elif wide:
+        units = add.power_of_two_above(source)
+        a = add.cast(add.binary("DIV", add.cast(source, torch.float32), units), dtype)
+    else:
+        a = source
+    a = _rows(t, a)
+    if x_format and weight_format and in_blocks(x_format):
+        a, b = _blockwise(t, a, weight, weight_scale, x_format, weight_format, dtype)
+    elif weight_format:
+        b = _weight(t, weight, weight_scale, weight_format, dtype)
+    else:
+        b = t.tensor(weight)
     how, outputs = add.trt.MatrixOperation, unnamed(node.shape)[-1]
-    y = add.output("add_matrix_multiply", _rows(t, a), how.NONE, b, how.TRANSPOSE)
+    y = add.output("add_matrix_multiply", a, how.NONE, b, how.TRANSPOSE)
     if y.shape[-1] > outputs:
         y = add.narrow(y, 1, 0, outputs)
     if len(x.shape) != 2:
         y = add.reshape_to(y, t.lengths(node.shape))
-    if per_token and x_format:
-        y = add.rescale("PROD", add.cast(y, torch.float32), t.tensor(x_scale), x_format)
+    if units is not None:
+        y = add.binary("PROD", add.cast(y, torch.float32), units)
     if bias is not None:
-        y = add.binary("SUM", y, t.float32(bias) if per_token else t.tensor(bias))
-    return add.cast(y, dtype)
+        y = add.binary("SUM", y, t.tensor(bias) if units is None else t.float32(bias))
+    return add.cast(y, node.dtype)
 
 
 def _rows(t: Translator, x: ITensor) -> ITensor:

@@ -44,7 +44,8 @@ def match(graph: Graph, node: Node) -> Call | None:
     if formula and tail.others and not tail.layout:
         formula = _on_rounded(formula, linear.dtype)
     rescaled = _rescaled(tail, linear) if problem.suits_cublas else None
-    kernel = "Triton matmul" + (", operands widened" if problem.widen else "")
+    kernel = "Triton matmul" + ", operands widened" * problem.widen
+    kernel += " above 16 tokens, and each block's sums scaled up to 16" * problem.exponent_scales
     kernel += " (cuBLAS for token counts where it wins)" * problem.may_take_cublas
     function = Matmul(problem, linear.dtype, formula, tail.format, rescaled)
     inputs = *linear.inputs, tail.static_scale, *tail.others
