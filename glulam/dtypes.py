@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -102,3 +103,10 @@ def wide_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return x.float() @ weight.float().T
     rows = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
     return rows.view(*x.shape[:-1], len(weight))
+
+
+def together(values: Iterable[Any]) -> list[Any]:
+    """These values, with the CPU's tensors moved to any other device that one of them is on."""
+    values = list(values)
+    devices = [x.device for x in values if isinstance(x, torch.Tensor) and not x.is_cpu]
+    return [x.to(devices[0]) if devices and getattr(x, "is_cpu", False) else x for x in values]

@@ -29,12 +29,15 @@ class Call(NamedTuple):
     @staticmethod
     def in_torch(node: Node) -> Call:
         kernel = "MPI on the CPU, NCCL on a GPU" if "group" in node.attrs else "torch"
-        if node.inputs and not dims_in(node.attrs):
+        if node.inputs and not dims_in(node.attrs) and node.effect != "counts":
             return Call(partial(node.compute, **node.attrs), node.inputs, (node,), (node,), kernel)
 
         def function(setting: tuple[torch.device, dict[str, int]], *operands: Any) -> Any:
             with setting[0]:
-                return node.compute(*operands, **bind(dict(node.attrs), setting[1]))
+                y = node.compute(*operands, **bind(dict(node.attrs), setting[1]))
+            if node.effect == "counts":
+                setting[1][node.shape[0].name] = len(y)
+            return y
 
         return Call(function, (_SETTING, *node.inputs), (node,), (node,), kernel)
 

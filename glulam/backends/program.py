@@ -48,7 +48,7 @@ class Description:
     """All that is known of a program without a GPU.
 
     `groups` are the groups of ranks that its collectives need, and `state` is what it keeps from
-    one call to the next.
+    one call to the next. It is not `replayable` from a CUDA graph if a length depends on the data.
     """
 
     backend: str
@@ -57,15 +57,16 @@ class Description:
     groups: tuple[tuple[int, ...], ...] = ()
     steps: tuple[Step, ...] = ()
     state: tuple[Port, ...] = ()
+    replayable: bool = True
 
     @staticmethod
     def of(
         backend: str, graph: Graph, inputs: Sequence[Port], steps: Sequence[Step]
     ) -> Description:
         outputs, state = ports_of(graph.outputs), ports_of(graph.state)
-        return Description(
-            backend, tuple(inputs), outputs, tuple(graph.groups), tuple(steps), state
-        )
+        replayable = all(node.effect != "counts" for node in graph.effects)
+        groups = tuple(graph.groups)
+        return Description(backend, tuple(inputs), outputs, groups, tuple(steps), state, replayable)
 
 
 def ports_of(nodes: Mapping[str, Node]) -> tuple[Port, ...]:

@@ -78,7 +78,7 @@ def _fault(actual: torch.Tensor | None, expected: torch.Tensor | None, limit: fl
 @contextmanager
 def _fresh_state(network: Network) -> Iterator[None]:
     """A layer's state starts as zeros, as an engine's does, and is put back afterwards."""
-    layers = [layer for layer, path in network._paths.items() if path in network._writes]
+    layers = [layer for layer, path in network._paths.items() if path in network._graph().state]
     states = [state for layer in layers for state in layer.buffers()]
     before = [state.clone() for state in states]
     try:

@@ -41,6 +41,7 @@ from glulam.functional.elementwise import (
     where,
 )
 from glulam.functional.indexing import topk
+from glulam.functional.norms import group_norm, layer_norm, rms_norm
 from glulam.functional.products import linear, matmul
 from glulam.functional.registry import (
     ACT2FN,
@@ -70,9 +71,11 @@ __all__ = [
     "gelu",
     "gelu_erf",
     "glu",
+    "group_norm",
     "gt",
     "identity",
     "is_gated_activation",
+    "layer_norm",
     "linear",
     "lt",
     "matmul",
@@ -91,6 +94,7 @@ __all__ = [
     "register_activation",
     "reglu",
     "relu",
+    "rms_norm",
     "sigmoid",
     "silu",
     "softplus",

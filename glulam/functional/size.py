@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from glulam import functional
 from glulam.errors import ArgumentError
 from glulam.graph.network import Network
-from glulam.graph.shapes import DYNAMIC, Dim, Length, evaluate
+from glulam.graph.shapes import DYNAMIC, Dim, Length, bind, names_in
 
 
 def _whole(op: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
@@ -48,10 +48,9 @@ def _ordering(op: Callable[[int, Any], bool]) -> Callable[[Size, Any], bool]:
 
 def _extremes(length: Length, network: Network) -> list[int]:
     """`length` at each corner of its axes' ranges; nothing if one of them has no range."""
-    names: dict[str, None] = {}
-    evaluate(length, lambda name: names.setdefault(name) or Dim.of(name))
+    names = names_in(length)
     corners = itertools.product(*(network._bounds(name) for name in names))
-    return [evaluate(length, dict(zip(names, c, strict=True)).__getitem__) for c in corners]
+    return [bind(length, dict(zip(names, c, strict=True))) for c in corners]
 
 
 class Size:

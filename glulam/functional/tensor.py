@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from glulam import functional
-from glulam.dtypes import DTypeLike, as_dtype, as_tensor
+from glulam.dtypes import DTypeLike, as_dtype, as_tensor, together
 from glulam.errors import ArgumentError
 from glulam.functional.aliases import VIEWS, Aliases
 from glulam.functional.operators import BINARY, COMPARISONS, Operators
@@ -197,7 +197,7 @@ def apply(op: str, *operands: Value | None, **attrs: Any) -> Any:
     networks = [x.network for x in (*operands, *values) if isinstance(x, Tensor | Size)]
     if not networks:
         try:
-            return OPS[op].compute(*operands, **attrs)
+            return OPS[op].compute(*together(operands), **attrs)
         except (IndexError, RuntimeError):  # a mistake gets the same words as in a network
             OPS[op].rule(*(None if x is None else spec_of(x) for x in operands), **attrs)
             raise
@@ -207,8 +207,8 @@ def apply(op: str, *operands: Value | None, **attrs: Any) -> Any:
     tensors = [lift(x, network) if isinstance(x, torch.Tensor) else x for x in operands]
     nodes = [None if x is None else x._read() for x in tensors]
     node = Node.of(op, nodes, {k: length_of(v) for k, v in attrs.items()}, network._path)
-    if OPS[op].writes:
-        network._add_write(node)
+    if node.effect:
+        network._add_effect(node)
     if isinstance(node.spec, Spec):
         result = Tensor._of(node, network)
         if op in VIEWS and (source := tensors[0]) is not None:

@@ -26,7 +26,7 @@ class Network:
         self._own_layers = 0
         self._inputs: dict[str, Node] = {}
         self._outputs: dict[str, Node] = {}
-        self._writes: dict[str, Node] = {}
+        self._effects: list[Node] = []
         self._axes: set[str] = set()
         self._ports: list[Port] = []
         self._named_parameters: dict[str, torch.Tensor] = {}
@@ -54,7 +54,7 @@ class Network:
         return str(self._graph())
 
     def _graph(self) -> Graph:
-        return Graph(dict(self._inputs), dict(self._outputs), dict(self._writes))
+        return Graph(dict(self._inputs), dict(self._outputs), tuple(self._effects))
 
     def _tensorrt(self) -> Any:
         """The translator behind `trt_network` and `trt_tensor`, made on first use."""
@@ -80,8 +80,11 @@ class Network:
         if self._translator is None:
             return False
         network = self._tensorrt().network
-        ends = (len(nodes) + len(self._writes) for nodes in (self._inputs, self._outputs))
-        ours = self._own_layers, *ends
+        ours = (
+            self._own_layers,
+            len(self._inputs) + len(self._graph().state),
+            len(self._translator.marked),
+        )
         added = (network.num_layers, network.num_inputs, network.num_outputs) != ours
         return added or any(node.op == "foreign" for node in self._graph().nodes)
 
@@ -117,14 +120,13 @@ class Network:
     def _add_output(self, name: str, node: Node) -> None:
         self._add(self._outputs, name, node)
 
-    def _add_write(self, node: Node) -> None:
-        name = node.operands[0].attrs["name"]
-        if name in self._writes:
+    def _add_effect(self, node: Node) -> None:
+        if node.effect == "writes" and node.operands[0].attrs["name"] in self._graph().writes:
             raise ArgumentError("an engine writes to a cache once in a call; give each use its own")
-        self._add(self._writes, name, node)
+        self._effects.append(node)
 
     def _add(self, table: dict[str, Node], name: str, node: Node) -> None:
-        taken = self._inputs, self._outputs, self._writes
+        taken = self._inputs, self._outputs, self._graph().writes
         if not isinstance(name, str) or not name or any(name in names for names in taken):
             raise ArgumentError(f"each input and output needs a name of its own, not {name!r}")
         table[name] = node

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -55,6 +55,10 @@ class Node:
         return self.op in OPS or self.op == "result"
 
     @property
+    def effect(self) -> str | None:
+        return OPS[self.op].effect if self.op in OPS else None
+
+    @property
     def compute(self) -> Callable[..., Any]:
         """The op in plain PyTorch, which takes the operands' values and the attributes."""
         return _pick if self.op == "result" else OPS[self.op].compute
@@ -91,7 +95,7 @@ def is_fixed(node: Node, fixed: Container[Node]) -> bool:
     """Whether `node` can be computed when an engine is built, given the `fixed` ones before it."""
     if not node.is_computed:
         return node.op == "constant"
-    varies = "group" in node.attrs or dims_in(node.attrs)
+    varies = node.effect or "group" in node.attrs or dims_in(node.attrs)
     return not varies and all(x in fixed for x in node.operands)
 
 
@@ -99,12 +103,17 @@ def is_fixed(node: Node, fixed: Container[Node]) -> bool:
 class Graph:
     """Named inputs and outputs, and through them every node between.
 
-    `writes` has, for each named state, the node that updates it: its first operand is the state.
+    `effects` are the nodes that run, in this order, even if no output depends on them.
     """
 
     inputs: Mapping[str, Node]
     outputs: Mapping[str, Node]
-    writes: Mapping[str, Node] = field(default_factory=dict)
+    effects: tuple[Node, ...] = ()
+
+    @cached_property
+    def writes(self) -> dict[str, Node]:
+        """The node that updates each named state, which is its first operand."""
+        return {n.operands[0].attrs["name"]: n for n in self.effects if n.effect == "writes"}
 
     @cached_property
     def state(self) -> dict[str, Node]:
@@ -112,8 +121,12 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        ends = self.inputs, self.state, self.outputs, self.writes
-        return ancestors(node for nodes in ends for node in nodes.values())
+        sources = *self.inputs.values(), *self.state.values()
+        return ancestors([*sources, *self.effects, *self.outputs.values()])
+
+    @cached_property
+    def order(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
 
     @cached_property
     def users(self) -> dict[Node, list[Node | None]]:
@@ -148,8 +161,8 @@ class Graph:
             same = inputs == node.inputs
             copy = node if same else Node.of(node.op, inputs, node.attrs, node.path)
             new[node] = replace(node, copy)
-        ends = self.inputs, self.outputs, self.writes
-        return Graph(*({name: new[node] for name, node in nodes.items()} for nodes in ends))
+        outputs = {name: new[node] for name, node in self.outputs.items()}
+        return Graph(self.inputs, outputs, tuple(new[node] for node in self.effects))
 
     def axes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """The length of each named axis, for inputs of these shapes."""

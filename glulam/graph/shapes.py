@@ -117,6 +117,17 @@ def broadcast(*lengths: Length) -> Length:
     return Dim.of(("broadcast", tuple(dims))) if len(dims) > 1 else [*dims, 1][0]
 
 
+def least(a: Length, b: Length) -> Length:
+    difference = a - b
+    if isinstance(difference, Dim):
+        return Dim.of(("min", tuple(sorted((a, b), key=repr))))
+    return a if difference < 0 else b
+
+
+def greatest(a: Length, b: Length) -> Length:
+    return a + b - least(a, b)
+
+
 def _stretched(dim: Dim) -> Shape:
     match dim.terms:
         case (((("broadcast", tuple(parts)),), 1),):
@@ -129,6 +140,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "mul": operator.mul,
     "floordiv": operator.floordiv,
+    "min": least,
     "broadcast": broadcast,
 }
 """All that a length is made with, on numbers and on Dims."""
@@ -157,13 +169,21 @@ def dims_in(attrs: Mapping[str, Any]) -> list[Dim]:
     return [value for value in values if isinstance(value, Dim)]
 
 
+def names_in(*lengths: Length) -> set[str]:
+    """The axes on which these lengths depend."""
+    factors = (f for length in lengths for term, _ in _terms(length) for f in term)
+    return {name for f in factors for name in ([f] if isinstance(f, str) else names_in(*f[1]))}
+
+
 def bind(value: Any, axes: Mapping[str, int]) -> Any:
-    """An attribute, or a dict of them, with a number in place of each Dim."""
+    """An attribute, or a dict of them, with the numbers of these axes filled in."""
     if isinstance(value, dict):
         return {name: bind(x, axes) for name, x in value.items()}
     if isinstance(value, tuple):
         return tuple(bind(x, axes) for x in value)
-    return evaluate(value, axes.__getitem__) if isinstance(value, Dim) else value
+    if not isinstance(value, Dim):
+        return value
+    return evaluate(value, lambda name: axes[name] if name in axes else Dim.of(name))
 
 
 class Spec(NamedTuple):

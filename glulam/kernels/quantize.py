@@ -39,7 +39,7 @@ _INFINITY_BITS = tl.constexpr(0x7F800000)
 _LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     """What each kernel here reads and writes.
 
     `exact` is whether the formula can hit a tie between two codes, which 16-bit data is full of.
@@ -137,8 +137,14 @@ def _quantize_tensor(
         scale = float_scale(tl.load(maximum), CODES)
         tl.store(job.scales, scale, (start == 0) & (tl.program_id(1) == 0))
     y = _values(job, rows, start, height, FORMULA, LAYOUT, COLUMNS, False)
+    store_scaled(job, y, scale, rows, start, height)
+
+
+@triton.jit
+def store_scaled(job, y, scale, rows, start, height):
+    """Store a tile's codes under one given scale."""
     scaled = _divide(y, scale, False) if job.exact else y * (1.0 / scale)
-    write(job.codes, to_codes(scaled, CODES), rows, start, height, job.width)
+    write(job.codes, to_codes(scaled, job.codes.dtype.element_ty), rows, start, height, job.width)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -152,10 +158,18 @@ def _quantize_blocks(
     COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    CODES: tl.constexpr = job.codes.dtype.element_ty
     rows, start = locate(ROWS, COLUMNS)
     await_inputs(DEPENDENT)
     y = _values(job, rows, start, height, FORMULA, LAYOUT, COLUMNS, job.ragged)
+    store_blocks(job, y, rows, start, height, BLOCK)
+
+
+@triton.jit
+def store_blocks(job, y, rows, start, height, BLOCK: tl.constexpr):
+    """Store the codes of a tile that is zero past the edges, and a scale for each BLOCK of it."""
+    CODES: tl.constexpr = job.codes.dtype.element_ty
+    ROWS: tl.constexpr = y.shape[0]
+    COLUMNS: tl.constexpr = y.shape[1]
     y = y.reshape(ROWS, COLUMNS // BLOCK, BLOCK)
     maximum = tl.max(magnitude_bits(y), 2)
     if job.scales.dtype.element_ty == tl.uint8:
@@ -283,7 +297,7 @@ def quantize(
     formula = formula or IDENTITY
     exact = _APPROXIMATED.isdisjoint(op for op, _ in formula.steps)
     ragged = width % (format.columns or 1) != 0
-    job = _Job(codes, scale, source.matrices, width, tl.constexpr(exact), tl.constexpr(ragged))
+    job = Job(codes, scale, source.matrices, width, tl.constexpr(exact), tl.constexpr(ragged))
 
     def launch(kernel: Any, tile: Tile, columns: int, detail: Any, **options: Any) -> None:
         arguments = job, height, detail, jit_formula(formula), layout, tile.rows, tile.columns

@@ -82,7 +82,8 @@ class Engine:
             ys: Sequence[torch.Tensor] = [self._tokens.run(xs[0])]
         else:
             choose_profile(self._inputs, {name: x.shape for name, x in given.items()})
-            ys = self._replays.run(self._run, xs)
+            replayable = self._program.description.replayable
+            ys = self._replays.run(self._run, xs) if replayable else self._run(xs)
         guarded = (without_gradient(y, source, "an engine") for y in ys)
         results = dict(zip((port.name for port in self._outputs), guarded, strict=True))
         return fill(self._signature.result, results)

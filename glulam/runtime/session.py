@@ -95,6 +95,11 @@ class Session:
 
     def _set_shapes(self, shapes: dict[str, tuple[int, ...]], context: Any) -> dict[str, Spec]:
         """Check and remember the inputs' shapes, and give the outputs'."""
+        if not self._program.description.replayable:
+            raise ArgumentError(
+                "a length in this plan depends on the data, so no buffer can be made for it "
+                "beforehand; make the engine with glulam.build"
+            )
         choose_profile(self._inputs, shapes)
         self._shapes = shapes
         if context is None:

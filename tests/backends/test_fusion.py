@@ -1,5 +1,7 @@
 """How many kernels the Triton backend takes, and that fusing changes no result."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.backends import GPU, HERE, quantized, runs
@@ -110,3 +112,55 @@ def test_an_activation_before_a_residual_keeps_its_own_kernel():
     x, mlp = torch.randn(4, 48), MLP(48, 64, "gelu")
     steps = built(lambda x, f: x + f(x), x, mlp)._program.description.steps
     assert [step.operation for step in steps] == ["linear + elementwise"] * 2
+
+
+def block(x, update, linear, norm_first):
+    """The norm's input goes on as the residual if the norm comes first, and its result if not."""
+    weight = torch.linspace(0.5, 2, x.shape[-1]).to(x.dtype)
+    h = x + update
+    if norm_first:
+        return h, linear(fn.rms_norm(h, h.shape[-1], weight=weight))
+    y = fn.layer_norm(h, h.shape[-1], weight, weight - 0.25)
+    return y, linear(y)
+
+
+@pytest.mark.parametrize("norm_first", [False, True], ids=["layer", "rms"])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "scheme"),
+    on_triton(("float32", None), ("bfloat16", "int8"), *(("float16", s) for s in (None, *SCHEMES))),
+)
+def test_a_residual_a_norm_and_a_quantization_are_one_kernel(backend, dtype, scheme, norm_first):
+    x, update = (torch.randn(3, 5, 200).to(getattr(torch, dtype)) * size for size in (1, 30))
+    module = Function(partial(block, norm_first=norm_first), ColumnLinear(200, 16, dtype=dtype))
+    module = glulam.quantize_model(module, scheme, [(x, update)]) if scheme else module
+    engine = glulam.build(module, backend=backend, example=(x, update))
+    kernels = [step.kernel.split(",")[0][:13] for step in engine._program.description.steps]
+    assert kernels == ["Triton norm", "Triton matmul"]
+    assert kernels_of(engine, x, update).count("_normalize") == 1
+    (kept, y), expected = engine(x.to(engine.device), update.to(engine.device)), module(x, update)
+    assert_close(kept, expected[0])
+    assert relative_error(y, expected[1]) < (0.015 if scheme else 1e-3)
+
+
+@HERE
+def test_a_norm_sees_the_rounded_sum():
+    x, update = (
+        torch.tensor([[2048.0, 2048, 2048, 2050]]).half(),
+        torch.tensor([0.9, 0, -0.4, 0]).half(),
+    )
+    engine = built(lambda x: fn.layer_norm(x + update, 4), x)
+    assert_close(engine(x.to(engine.device)), torch.tensor([[-1, -1, -1, 3]]) / 3**0.5)
+
+
+@HERE
+@pytest.mark.parametrize("width", [1, 768, 16384, 16400])
+def test_a_norm_of_any_width_with_weights_that_come_late(width):
+    def function(x):
+        h = x * x
+        early = fn.concat([h, h], -1)
+        return early, fn.layer_norm(h, width) * fn.concat(fn.split(early, width, -1)[:1]), h
+
+    x = torch.randn(3, width)
+    engine = built(function, x)
+    for y, expected in zip(engine(x.to(engine.device)), function(x), strict=True):
+        assert_close(y, expected)

@@ -15,7 +15,7 @@ from glulam.graph.network import current
 from glulam.graph.node import Node
 from glulam.graph.ops import OPS, Op
 from glulam.graph.ops.record import SAMPLE_AXIS, N, define, no_axis
-from glulam.graph.shapes import Dim, Spec, bind, spec_of
+from glulam.graph.shapes import Dim, Spec, bind, may_equal, spec_of
 from glulam.testing import run_on_ranks
 from glulam.testing.compare import ROUNDING, measure
 
@@ -57,7 +57,7 @@ class Samples(torch.nn.Module):
         given, results = iter(inputs), []
         for index, (operands, attrs) in enumerate(self.samples):
             operands = [next(given) if varies(x) else x for x in operands]
-            if OPS[self.name].writes:
+            if OPS[self.name].effect == "writes":
                 operands[0] = state(f"state{index}", operands[0])
             result = apply(self.name, *operands, **sized(attrs, ruler))
             results += result if isinstance(result, list) else [result]
@@ -160,7 +160,9 @@ def test_eager_mode_and_the_rule_agree_with_the_torch_body(name, dtype):
             *(x if x is None else spec_of(x) for x in operands), **bind(attrs, {"n": N})
         )
         specs += spec if isinstance(spec, list) else [spec]
-    assert specs == list(map(spec_of, expected))
+    for spec, y in zip(specs, expected, strict=True):
+        assert spec.dtype == y.dtype and len(spec.shape) == y.dim()
+        assert all(map(may_equal, spec.shape, y.shape))
 
 
 @pytest.mark.parametrize("name", ALONE)

@@ -146,6 +146,13 @@ def warn_of_tf32() -> None:
         )
 
 
+def normalization(network: Any) -> str:
+    """The method that adds a layer norm. Its first form is deprecated where there is a second."""
+    return (
+        "add_normalization_v2" if hasattr(network, "add_normalization_v2") else "add_normalization"
+    )
+
+
 def need_layer(network: Any, method: str, purpose: str) -> None:
     """Refuse a TensorRT that is too old for a layer."""
     if not hasattr(network, method):

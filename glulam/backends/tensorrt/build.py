@@ -47,7 +47,10 @@ def build_program(network: Network, options: Options) -> TensorRTProgram:
     graph = Graph({}, {str(index): node for index, node in enumerate(translator.tensors)})
     inputs = _inputs(translator)
     config = options.config_for(inputs)
-    if any(n.op in ("linear", "matmul") and n.dtype == torch.float32 for n in graph.nodes):
+    if any(
+        n.op in ("linear", "matmul", "attention", "convolution") and n.dtype == torch.float32
+        for n in graph.nodes
+    ):
         api.warn_of_tf32()
     if translator.groups:
         api.allow_collectives(config)

@@ -101,6 +101,26 @@ class Layers:
         """The last `merge` axes of `x` as axes of these lengths."""
         return self.reshape(x, (0,) * (len(x.shape) - merge) + lengths)
 
+    def reduce(self, op: str, x: ITensor, axes: Sequence[int]) -> ITensor:
+        """The reduced axes stay, with a length of 1."""
+        kind = getattr(self.trt.ReduceOperation, op)
+        return self.output("add_reduce", x, kind, sum(1 << axis for axis in axes), True)
+
+    def cumsum(self, x: ITensor, axis: int) -> ITensor:
+        along = self.constant(torch.tensor(axis, dtype=torch.int32))
+        return self.output(
+            "add_cumulative", x, along, self.trt.CumulativeOperation.SUM, False, False
+        )
+
+    def arange(self, length: ITensor) -> ITensor:
+        """0, 1, 2 and so on, as int64. `length` has the shape [1]."""
+        layer = self.add("add_fill", (0,), self.trt.FillOperation.LINSPACE, self.trt.int64)
+        for index, operand in enumerate(
+            [length, self.constant(torch.tensor(0)), self.indices([1])]
+        ):
+            layer.set_input(index, operand)
+        return layer.get_output(0)
+
     def unary(self, op: str, x: ITensor) -> ITensor:
         return self.output("add_unary", x, getattr(self.trt.UnaryOperation, op))
 

@@ -13,7 +13,7 @@ import torch
 from glulam import logger
 from glulam.backends.program import Description, Program, Step
 from glulam.backends.tensorrt import api
-from glulam.backends.tensorrt.translate import NEXT
+from glulam.backends.tensorrt.translate import COUNT, NEXT
 from glulam.distributed import mpi, nccl
 from glulam.dtypes import as_dtype
 from glulam.errors import EngineError
@@ -40,9 +40,10 @@ def describe(
     """The description of an engine with these ports, some pairs of which may be its state."""
     names = {port.name for port in outputs}
     state = tuple(Port(x.name, x.dtype, x.shape) for x in inputs if x.name + NEXT in names)
-    hidden = {port.name + end for port in state for end in ("", NEXT)}
+    counts = {name for name in names if name.endswith(COUNT)}
+    hidden = counts | {port.name + end for port in state for end in ("", NEXT)}
     given, taken = (tuple(p for p in ports if p.name not in hidden) for ports in (inputs, outputs))
-    return Description("tensorrt", given, taken, tuple(groups), tuple(steps), state)
+    return Description("tensorrt", given, taken, tuple(groups), tuple(steps), state, not counts)
 
 
 class TensorRTProgram(Program):
@@ -120,6 +121,10 @@ class TensorRTProgram(Program):
         for group in self.description.groups:
             if not context.set_communicator(nccl.communicator(group, self.device()).capsule()):
                 raise api.failure(f"join the ranks {list(group)}")
+
+    @cached_property
+    def _counts(self) -> list[str]:
+        return [name for name in self.engine if name.endswith(COUNT)]
 
     def state_buffers(self) -> dict[str, torch.Tensor]:
         """The state, under the names of both the inputs and the outputs that it is bound to."""
@@ -211,12 +216,16 @@ class TensorRTProgram(Program):
             scratch = torch.empty(size, dtype=torch.uint8, device=device)
             context.set_device_memory(scratch.data_ptr(), size)
             bound = {name: _bindable(x) for name, x in inputs.items()} | results
-            bound |= self.state_buffers()
+            counts = {name: scratch.new_empty(1, dtype=torch.int64) for name in self._counts}
+            bound |= self.state_buffers() | counts
             for name, tensor in bound.items():  # an empty tensor has no address, but needs one
                 context.set_tensor_address(name, tensor.data_ptr() or scratch.data_ptr())
             with nccl.watched(self.description.groups, device):
                 if not context.execute_async_v3(stream.cuda_stream):
                     raise api.failure("run the engine")
+            for name, count in counts.items():
+                output, _, axis = name.removesuffix(COUNT).rpartition(":")
+                results[output] = results[output].narrow(int(axis), 0, int(count)).clone()
             if outputs is None:
                 return results
             return {k: y if y is outputs[k] else outputs[k].copy_(y) for k, y in results.items()}

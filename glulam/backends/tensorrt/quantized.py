@@ -47,8 +47,7 @@ class QuantizedLayers(Layers):
     def power_of_two_above(self, x: ITensor) -> ITensor:
         """For each row, the least that is at least 1 and its largest magnitude, as float32."""
         magnitude = self.unary("ABS", self.cast(x, torch.float32))
-        last, kind = 1 << (len(x.shape) - 1), self.trt.ReduceOperation.MAX
-        maximum = self.binary("MAX", self.output("add_reduce", magnitude, kind, last, True), 1.0)
+        maximum = self.binary("MAX", self.reduce("MAX", magnitude, [len(x.shape) - 1]), 1.0)
         exponent = self.binary("PROD", self.unary("LOG", maximum), math.log2(math.e))
         return self.binary("POW", 2.0, self.unary("CEIL", exponent))
 

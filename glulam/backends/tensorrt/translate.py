@@ -16,11 +16,27 @@ from glulam.backends.tensorrt.quantized import QuantizedLayers
 from glulam.errors import EngineError
 from glulam.graph.network import Network
 from glulam.graph.node import Node, ancestors, is_fixed
+from glulam.graph.ops import OPS
 from glulam.graph.passes.fold import fold
-from glulam.graph.shapes import Dim, Length, evaluate, unnamed
+from glulam.graph.shapes import (
+    Dim,
+    Length,
+    Shape,
+    dims_in,
+    evaluate,
+    greatest,
+    least,
+    names_in,
+    spec_of,
+    unnamed,
+)
 
 NEXT = ":next"
 """A state is an input, and an output at the same address whose name ends in this."""
+
+COUNT = ":count"
+"""TensorRT-RTX has no lengths that depend on the data. Such an axis is as long as it could be, and
+an output that has it comes with another, named after it and that axis, which says where to cut."""
 
 
 class Weight(NamedTuple):
@@ -44,21 +60,29 @@ class Translator:
         self.tensors: dict[Node, ITensor | None] = {}
         self._constants: dict[tuple[Node, str], ITensor] = {}
         self._axes: dict[str, tuple[ITensor, int]] = {}
-        self._marked: set[str] = set()
+        self._counts: dict[str, ITensor] = {}
+        self.marked: set[str] = set()
 
     def catch_up(self) -> None:
         """Add the inputs and the marked outputs that the TensorRT network does not have yet."""
-        for node in self.source._inputs.values():
+        graph = self.source._graph()
+        for node in (*graph.inputs.values(), *graph.effects):
             self.tensor(node)
-        writes = {name + NEXT: node for name, node in self.source._writes.items()}
-        for name, node in (writes | self.source._outputs).items():
-            if name not in self._marked:
-                tensor = self.tensor(node)
-                if tensor.is_network_input or tensor.is_network_output:
-                    tensor = self.add.output("add_identity", tensor)
-                tensor.name = name
-                self.network.mark_output(tensor)
-                self._marked.add(name)
+        for name, node in graph.writes.items():
+            self._mark(name + NEXT, self.tensor(node))
+        for name, node in graph.outputs.items():
+            self._mark(name, self.tensor(node))
+            for axis, length in enumerate(node.shape):
+                if (count := self._counts.get(getattr(length, "name", ""))) is not None:
+                    self._mark(f"{name}:{axis}{COUNT}", count)
+
+    def _mark(self, name: str, tensor: ITensor) -> None:
+        if name not in self.marked:
+            if tensor.is_network_input or tensor.is_network_output:
+                tensor = self.add.output("add_identity", tensor)
+            tensor.name = name
+            self.network.mark_output(tensor)
+            self.marked.add(name)
 
     def refresh(self) -> None:
         """Take the present value of each weight, which may have been set since it was added."""
@@ -105,6 +129,7 @@ class Translator:
             "add": partial(add.binary, "SUM"),
             "mul": partial(add.binary, "PROD"),
             "floordiv": partial(add.binary, "FLOOR_DIV"),
+            "min": partial(add.binary, "MIN"),
             "broadcast": lambda a, b: add.select(add.binary("EQUAL", a, one()), b, a),
         }
 
@@ -114,6 +139,41 @@ class Translator:
 
         return add.concat([evaluate(length, axis, table) for length in shape], 0)
 
+    def sliced(self, x: ITensor, starts: Shape, sizes: Shape, steps: Shape) -> ITensor:
+        arguments = starts, sizes, steps
+        layer = self.add.add(
+            "add_slice", x, *([0 if isinstance(n, Dim) else n for n in a] for a in arguments)
+        )
+        for index, lengths in enumerate(arguments, 1):
+            if names_in(*lengths):
+                layer.set_input(index, self.lengths(lengths))
+        return layer.get_output(0)
+
+    def expanded(self, x: ITensor, shape: Shape, wanted: Shape) -> ITensor:
+        """`x`, of `shape`, with a step of 0 along each axis that is 1 long."""
+        steps = [
+            1 if n == m else least(greatest(n - 1, 0), 1)
+            for n, m in zip(shape, wanted, strict=True)
+        ]
+        return x if shape == wanted else self.sliced(x, (0,) * len(shape), wanted, tuple(steps))
+
+    def counted(self, name: str, padded: ITensor, count: ITensor) -> ITensor:
+        """`padded`, of whose one axis only the first `count` entries are real."""
+        self._axes[name], self._counts[name] = (padded, 0), count
+        return padded
+
+    def _check_padding(self, node: Node) -> None:
+        """Refuse a node through which the padding of a counted axis would reach real entries."""
+        lengths = [*dims_in(node.attrs), *(n for n in node.shape if not getattr(n, "name", None))]
+        for position, x in enumerate(node.inputs):
+            mixed = OPS[node.op].mixed_axes(position, spec_of(x), node.attrs) if x else ()
+            lengths += [x.shape[axis] for axis in mixed if x]
+        if names_in(*lengths) & self._counts.keys():
+            raise EngineError(
+                f"{node.path}: TensorRT cannot compute {node.op} along an axis whose length "
+                'depends on the data; use a mask in place of that axis, or backend="triton"'
+            )
+
     def _translate(self, node: Node) -> ITensor:
         self.add.path = node.path
         if node.op == "result":
@@ -122,6 +182,7 @@ class Translator:
             return self._source(node)
         if node.op not in LOWERINGS:
             raise EngineError(f"{node.op} has no TensorRT lowering; choose another backend")
+        self._check_padding(node)
         return LOWERINGS[node.op](self, node, *node.inputs, **node.attrs)
 
     def _source(self, node: Node) -> ITensor:

@@ -56,9 +56,12 @@ class TritonProgram(Interpreter):
         for node in reversed(self.graph.nodes):
             if node.is_computed and node not in claimed:
                 matches = (pattern(self.graph, node) for pattern in PATTERNS)
-                calls.append(next(filter(self._can_run, matches), None) or Call.in_torch(node))
+                free = (
+                    c for c in matches if c and claimed.isdisjoint(c.nodes) and self._can_run(c)
+                )
+                calls.append(next(free, None) or Call.in_torch(node))
                 claimed.update(calls[-1].nodes)
-        return calls[::-1]
+        return sorted(calls, key=lambda call: min(map(self.graph.order.__getitem__, call.outputs)))
 
     def _can_run(self, call: Call | None) -> bool:
         """Triton converts FP8 only on Ada and later."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import NoneType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -49,8 +49,11 @@ class Op:
 
     `rule` gives the result's `Spec` from those of the operands, or a list if there are several
     results, and refuses what is wrong. `compute` is the op in plain PyTorch. `mixes` has an entry
-    for each operand, and its last stands for any more. An op that `writes` updates its first
-    operand in place, which is then an engine's state.
+    for each operand, and its last stands for any more.
+
+    An op with an `effect` runs even if nothing reads its result: it "writes" to its first operand,
+    which is then an engine's state; "checks" the inputs' lengths; or "counts", and so finds the
+    length of a new axis.
     """
 
     name: str
@@ -58,7 +61,7 @@ class Op:
     compute: Callable[..., Any]
     mixes: Sequence[Mixing]
     samples: Callable[[Draw], Iterable[Sample]]
-    writes: bool = False
+    effect: Literal["writes", "checks", "counts"] | None = None
 
     def __post_init__(self) -> None:
         if not self.mixes or not all(map(callable, (self.compute, self.samples, *self.mixes))):
@@ -113,6 +116,10 @@ def last_axis(x: Spec, **attrs: Any) -> Iterable[int]:
 
 def given_axis(x: Spec, *, axis: int, **attrs: Any) -> Iterable[int]:
     return (axis,)
+
+
+def all_but_the_first_axis(x: Spec, **attrs: Any) -> Iterable[int]:
+    return range(1, len(x.shape))
 
 
 def every_axis(x: Spec, **attrs: Any) -> Iterable[int]:

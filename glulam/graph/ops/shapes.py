@@ -1,4 +1,4 @@
-"""Ops that rearrange a tensor, and the one that turns a dynamic length into data."""
+"""Ops that rearrange a tensor, and those that make data of dynamic lengths."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from glulam.errors import ArgumentError
 from glulam.graph.ops.record import (
     SAMPLE_AXIS,
     N,
@@ -17,7 +18,7 @@ from glulam.graph.ops.record import (
     given_axis,
     sample,
 )
-from glulam.graph.shapes import Dim, Length, Spec, may_equal, resized, spec_of
+from glulam.graph.shapes import Dim, Length, Spec, least, may_equal, resized, spec_of
 
 
 def _view_rule(x: Spec, *, shape: tuple[Length | None, ...]) -> Spec:
@@ -40,10 +41,29 @@ def _permute_rule(x: Spec, *, axes: tuple[int, ...]) -> Spec:
     return Spec(x.dtype, tuple(x.shape[axis] for axis in axes))
 
 
-def _slice_rule(x: Spec, *, axis: int, start: int, length: int) -> Spec:
+def _slice_rule(x: Spec, *, axis: int, start: Length, length: Length, step: int = 1) -> Spec:
+    """`length` entries, `step` apart. A negative step goes backward from `start`."""
     shape, whole = resized(x.shape, axis, length), x.shape[axis]
-    fits = not isinstance(whole, Dim) and 0 <= start <= start + length <= whole
-    expect(fits, f"a slice needs a fixed axis {axis} of at least {start + length}", x)
+    ends = [start, start + (length - 1) * step] if length != 0 else []
+    margins = [length, *ends, *(whole - 1 - end for end in ends)]
+    if not step or any(not isinstance(n, Dim) and n < 0 for n in margins):
+        expect(False, f"{length} entries from {start} on, {step} apart, must fit axis {axis}", x)
+    return Spec(x.dtype, shape)
+
+
+def _slice(x: torch.Tensor, *, axis: int, start: int, length: int, step: int = 1) -> torch.Tensor:
+    _slice_rule(spec_of(x), axis=axis, start=start, length=length, step=step)
+    if step == 1 or length == 0:
+        return x.narrow(axis, start if length else 0, length)
+    low, high = sorted((start, start + (length - 1) * step))
+    part = x[(slice(None),) * axis + (slice(low, high + 1, abs(step)),)]
+    return part if step > 0 else part.flip(axis)
+
+
+def _expand_rule(x: Spec, *, shape: tuple[Length, ...]) -> Spec:
+    fits = len(shape) == len(x.shape) and all(isinstance(n, Dim) or n >= 0 for n in shape)
+    fits = fits and all(n == 1 or may_equal(n, m) for n, m in zip(x.shape, shape, strict=True))
+    expect(fits, f"only axes of length 1 can be expanded to {list(shape)}", x)
     return Spec(x.dtype, shape)
 
 
@@ -59,6 +79,20 @@ def _concat_rule(*parts: Spec, axis: int) -> Spec:
 
 def _length_rule(*, of: Length) -> Spec:
     return Spec(torch.int64, ())
+
+
+def _arange_rule(*, length: Length) -> Spec:
+    return Spec(torch.int64, (length,))
+
+
+def _assertion_rule(*, holds: Length, message: str) -> Spec:
+    if holds == 0:
+        raise ArgumentError(f"the inputs' shapes fail an assertion: {message}")
+    return Spec(torch.bool, ())
+
+
+def _assertion(*, holds: int, message: str) -> torch.Tensor:
+    return torch.ones((), dtype=_assertion_rule(holds=holds, message=message).dtype)
 
 
 define(
@@ -83,9 +117,24 @@ define(
     Op(
         name="slice",
         rule=_slice_rule,
-        compute=lambda x, *, axis, start, length: x.narrow(axis, start, length),
+        compute=_slice,
         mixes=[given_axis],
-        samples=lambda draw: [sample(draw(N, 6, 4), axis=1, start=2, length=3)],
+        samples=lambda draw: [
+            sample(draw(N, 6, 4), axis=1, start=2, length=3),
+            sample(draw(N, 6).long(), axis=1, start=1, length=3, step=2),
+            sample(draw(2, N) > 0, axis=1, start=SAMPLE_AXIS - 1, length=SAMPLE_AXIS - 1, step=-1),
+            sample(draw(16, 4), axis=0, start=1, length=SAMPLE_AXIS),
+        ],
+    ),
+    Op(
+        name="expand",
+        rule=_expand_rule,
+        compute=lambda x, *, shape: x.expand(shape),
+        mixes=[every_axis],
+        samples=lambda draw: [
+            sample(draw(N, 1, 4), shape=(SAMPLE_AXIS, 3, 4)),
+            sample(draw(1, 4) > 0, shape=(2 * SAMPLE_AXIS, 4)),
+        ],
     ),
     Op(
         name="concat",
@@ -103,5 +152,20 @@ define(
         compute=lambda *, of: torch.full((), of, dtype=torch.int64),
         mixes=[every_axis],
         samples=lambda draw: [sample(of=SAMPLE_AXIS), sample(of=(3 * SAMPLE_AXIS - 2) // 4)],
+    ),
+    Op(
+        name="arange",
+        rule=_arange_rule,
+        compute=lambda *, length: torch.arange(length),
+        mixes=[every_axis],
+        samples=lambda draw: [sample(length=least(SAMPLE_AXIS, 5) + 1), sample(length=4)],
+    ),
+    Op(
+        name="assertion",
+        rule=_assertion_rule,
+        compute=_assertion,
+        mixes=[every_axis],
+        samples=lambda draw: [sample(holds=SAMPLE_AXIS - 1, message="one row is too few")],
+        effect="checks",
     ),
 )

@@ -15,12 +15,11 @@ _MOST_STEPS, _MOST_OPERANDS = 200, 8
 
 def compose(graph: Graph) -> Graph:
     """The same bits from fewer nodes: each inner result is still rounded to its dtype."""
-    order = {node: position for position, node in enumerate(graph.nodes)}
     groups: dict[Node, list[Node]] = {}
     inner: set[Node] = set()
     for node in reversed(graph.nodes):
         if node not in inner and _formula_of(node):
-            groups[node] = sorted(_group(graph, node), key=order.__getitem__)
+            groups[node] = sorted(_group(graph, node), key=graph.order.__getitem__)
             inner.update(groups[node])
     copies: dict[Node, Node] = {}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from glulam.dtypes import together
 from glulam.errors import ArgumentError, GlulamError
 from glulam.graph.node import Node, ancestors
 from glulam.graph.shapes import spec_of
@@ -18,7 +19,9 @@ def fold(node: Node) -> torch.Tensor:
         if step.op == "constant":
             values[step] = _read(step)
         else:
-            values[step] = step.compute(*(x and values[x] for x in step.inputs), **step.attrs)
+            values[step] = step.compute(
+                *together(x and values[x] for x in step.inputs), **step.attrs
+            )
     return values[node]
 
 

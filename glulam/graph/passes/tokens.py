@@ -11,7 +11,7 @@ from glulam.graph.shapes import spec_of
 
 def is_tokenwise(graph: Graph) -> bool:
     """Whether each row along the last axis is computed alone, so that rows may be regrouped."""
-    if len(graph.inputs) != 1 or len(graph.outputs) != 1 or graph.writes:
+    if len(graph.inputs) != 1 or len(graph.outputs) != 1 or graph.effects:
         return False
     (x,), (y,) = graph.inputs.values(), graph.outputs.values()
     varying = [node for node in graph.nodes if node not in graph.fixed]

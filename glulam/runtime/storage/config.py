@@ -20,6 +20,7 @@ from glulam.runtime.storage.format2 import read_port, read_state, write_port
 
 FORMAT, FORMAT_VERSION = "glulam-engine", 2
 
+_RANK = "size sha256 backend inputs outputs state groups replayable tokenwise signature steps"
 _MAPPING = "world_size gpus_per_node tp_size pp_size"
 _SIGNATURE = re.compile(rb'"format"\s*:\s*"glulam-engine"')
 
@@ -53,6 +54,7 @@ class RankRecord:
             "outputs": list(map(write_port, description.outputs)),
             "state": list(map(write_port, description.state)),
             "groups": description.groups,
+            "replayable": description.replayable,
             "tokenwise": signature.pop("tokenwise"),
             "signature": signature,
             "steps": description.steps,
@@ -60,7 +62,7 @@ class RankRecord:
 
     @classmethod
     def decode(cls, data: Any) -> Self:
-        fields(data, "size sha256 backend inputs outputs state groups tokenwise signature steps")
+        fields(data, _RANK)
         description = Description(
             typed(data["backend"], str),
             tuple(read_port(port, is_input=True) for port in data["inputs"]),
@@ -68,6 +70,7 @@ class RankRecord:
             tuple(tuple(map(integer, typed(group, list))) for group in data["groups"]),
             tuple(Step(*(typed(cell, str) for cell in step)) for step in data["steps"]),
             read_state(data["state"]),
+            typed(data["replayable"], bool),
         )
         signature = _read_signature(data["signature"], typed(data["tokenwise"], bool), description)
         return cls(typed(data["size"], int), typed(data["sha256"], str), description, signature)

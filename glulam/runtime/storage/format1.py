@@ -36,6 +36,7 @@ def upgrade_rank(data: Any) -> dict[str, Any]:
         "inputs": [_port(x)],
         "outputs": [_port(y) | {"axes": []}],
         "state": [],
+        "replayable": True,
         "signature": {"arguments": {"x": x["name"]}, "positional": 1, "result": y["name"]},
     }
 

@@ -22,7 +22,16 @@ from glulam.formula.tracing import Formula
 from glulam.graph.node import Graph, Node
 from glulam.graph.ops import OPS
 from glulam.graph.ports import Port, ShapeRange, read_dim_range
-from glulam.graph.shapes import ARITHMETIC, DYNAMIC, LONGEST_AXIS, Dim, dims_in, evaluate, unnamed
+from glulam.graph.shapes import (
+    ARITHMETIC,
+    DYNAMIC,
+    LONGEST_AXIS,
+    Dim,
+    dims_in,
+    evaluate,
+    names_in,
+    unnamed,
+)
 from glulam.quantization.formats import Format
 from glulam.runtime.storage.checks import (
     MOST_AXES,
@@ -134,7 +143,7 @@ def read_state(data: Any) -> tuple[Port, ...]:
 
 def write_graph(graph: Graph) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """The nodes that follow the inputs and the state, and the constants' values in their order."""
-    index = {node: position for position, node in enumerate(graph.nodes)}
+    index = graph.order
     nodes, tensors = [], []
     for node in graph.nodes[len(graph.inputs) + len(graph.state) :]:
         attrs = dict(node.attrs)
@@ -160,7 +169,7 @@ def read_graph(data: Any, inputs: Sequence[Port], tensors: Iterator[torch.Tensor
     nodes = [*named.values(), *(Node("state", (), {"name": p.name}, p.spec) for p in state)]
     if len({port.name for port in (*inputs, *state)}) < len(nodes) or not data["outputs"]:
         raise ValueError("a graph needs inputs of different names, and an output")
-    axes = {name: Dim.of(name) for port in inputs for name in port.axes}
+    axes = {name for port in inputs for name in port.axes}
 
     def earlier(position: Any) -> Node:
         return nodes[integer(position, 0, len(nodes) - 1)]
@@ -173,19 +182,17 @@ def read_graph(data: Any, inputs: Sequence[Port], tensors: Iterator[torch.Tensor
             nodes.append(Node.constant(value, typed(path, str)))
             continue
         attrs = _read_attributes(typed(op, str), attrs)
-        for dim in dims_in(attrs):
-            evaluate(dim, axes.__getitem__)
+        if unknown := names_in(*dims_in(attrs)) - axes:
+            raise ValueError(f"there are no axes {unknown!r:.80}")
         operands = [None if x is None else earlier(x) for x in operands]
         nodes.append(Node.of(op, operands, attrs, typed(path, str)))
         read_shape(list(unnamed(nodes[-1].shape)), DYNAMIC)
-    writing = [node for node in nodes if node.op in OPS and OPS[node.op].writes]
-    if sorted(nodes.index(x.operands[0]) for x in writing) != [
-        *range(len(named), len(named) + len(state))
-    ]:
-        raise ValueError("each state, and nothing else, must be written once")
-    writes = {node.operands[0].attrs["name"]: node for node in writing}
+        axes |= names_in(*nodes[-1].shape)
+    writing = [node for node in nodes if node.effect == "writes"]
+    if [node.operands[0] for node in writing] != nodes[len(named) :][: len(state)]:
+        raise ValueError("each state, and nothing else, must be written once, and in order")
     outputs = {name: earlier(position) for name, position in data["outputs"].items()}
-    return Graph(named, outputs, {port.name: writes[port.name] for port in state})
+    return Graph(named, outputs, tuple(node for node in nodes if node.effect))
 
 
 def _read_attributes(op: str, data: Any) -> dict[str, Any]:

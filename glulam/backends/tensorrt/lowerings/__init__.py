@@ -1,11 +1,14 @@
 """Each op as TensorRT's layers, in the same families as `glulam.graph.ops`."""
 
 from glulam.backends.tensorrt.lowerings import (  # noqa: F401
+    attention,
     collectives,
     elementwise,
+    images,
     indexing,
     products,
     quantized,
+    reductions,
     shapes,
 )
 from glulam.backends.tensorrt.lowerings.table import LOWERINGS, lowering

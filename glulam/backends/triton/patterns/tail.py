@@ -60,7 +60,7 @@ class Tail:
 def tail_at(graph: Graph, node: Node) -> Tail:
     """The longest tail that ends in `node`. It has no nodes if there is none."""
     last = quantizing(graph, node)
-    first = _computing(graph, last.source) if last.owns(graph, last.source) else None
+    first = computing(graph, last.source) if last.owns(graph, last.source) else None
     return replace(first, nodes=first.nodes + last.nodes, quantize=last.quantize) if first else last
 
 
@@ -84,8 +84,8 @@ def has_values(node: Node) -> bool:
     return node.dtype in FLOATS and bool(node.shape) and 0 not in node.shape
 
 
-def _computing(graph: Graph, node: Node) -> Tail | None:
-    """The tail of one formula. Its source is a gate, or else a linear, where it reads one."""
+def computing(graph: Graph, node: Node, reading: str = "linear") -> Tail | None:
+    """The tail of one formula. Its source is a gate if it reads one, or else the op `reading`."""
     operands = node.operands
     if (
         node.op != "pointwise"
@@ -93,10 +93,10 @@ def _computing(graph: Graph, node: Node) -> Tail | None:
         or any(x.dtype not in FLOATS for x in operands)
     ):
         return None
-    parts = gate_parts(graph, node)
+    parts = gate_parts(graph, node) if reading == "linear" else None
     parts = parts if parts and parts[0].shape == node.shape else None
     whole = [x for x in operands if x.shape == node.shape and graph.users[x] == [node]]
-    first = parts or [x for x in whole if x.op == "linear"][-1:] or operands[:1]
+    first = parts or [x for x in whole if x.op == reading][-1:] or operands[:1]
     order = list(dict.fromkeys([*first, *operands]))
     formula = trace(
         lambda *terms: node.attrs["formula"].inline(*(terms[order.index(x)] for x in operands)),
