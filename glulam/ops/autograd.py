@@ -8,6 +8,7 @@ import torch
 
 from glulam.errors import ArgumentError
 from glulam.ops import operators
+from glulam.ops.compute import is_transformed
 from glulam.ops.inputs import Input, Source, as_source
 from glulam.ops.quantized_tensor import QuantizedTensor
 
@@ -63,6 +64,13 @@ class _Activate(torch.autograd.Function):
 
 def apply(x: Input, static: torch.Tensor | None, call: Call) -> torch.Tensor:
     """The call's result. Nothing is saved unless a gradient can be asked for."""
-    if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
+    wanted = isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
+    if is_transformed():
+        if call.output_format or (wanted and (call.cache_quantized_input or call.gradient_format)):
+            raise ArgumentError(
+                f"torch.func cannot follow {call.name} where its output, its saved input or its "
+                "gradient is quantized; use backward(), or leave out the quantization"
+            )
+    elif wanted:
         return _Activate.apply(x, static, call)
     return _forward(as_source(x), static, call)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import torch
+from torch.autograd import forward_ad
 
 from glulam.dtypes import FLOATS, FP8, dtype_name
 from glulam.errors import ArgumentError, require, unknown
@@ -97,6 +98,11 @@ def _kernels(module: str) -> ModuleType:
     return require(f"glulam.kernels.{module}", "glulam.ops on a GPU", "triton")
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work. Both follow only torch's steps."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def _has_kernel(device: torch.device, *dtypes: torch.dtype) -> bool:
     """Kernels compute in float32, and Triton converts FP8 only on Ada and later."""
     if device.type != "cuda" or torch.float64 in dtypes:
@@ -116,7 +122,7 @@ def activate(
     """The activation of `x`; or, given the gradient `dy` of that, the gradient of `x`."""
     activated_shape(x, dy, scales, name, options)
     recipe = find_recipe(name, options)
-    if not _has_kernel(x.device, x.dtype, dtype):
+    if is_transformed() or not _has_kernel(x.device, x.dtype, dtype):
         return in_torch(recipe, x, dy, scales, block, dtype)
     arguments = (recipe.forward, x) if dy is None else (recipe.backward, x, dy)
     return _kernels("activation").activate(
@@ -136,7 +142,7 @@ def quantize(
     """The codes of the activation of `x`, and then their scale unless a `static` one is given."""
     quantized_shape(x, scales, name, options, format)
     recipe, target = find_recipe(name, options), FORMATS[format]
-    if _has_kernel(x.device, x.dtype, target.dtype):
+    if not is_transformed() and _has_kernel(x.device, x.dtype, target.dtype):
         result = _kernels("quantize").quantize(
             recipe.forward,
             x,

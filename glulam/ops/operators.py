@@ -9,6 +9,7 @@ import torch
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from glulam.errors import ArgumentError
 from glulam.ops import compute
 from glulam.ops.recipe import find_recipe
 from glulam.quantization.formats import Quantized
@@ -58,7 +59,11 @@ _activate.register_autograd(_differentiate, setup_context=_save)
 
 def _is_watched(*tensors: torch.Tensor | None) -> bool:
     """Whether a call must pass through the dispatcher, which takes longer than a small kernel."""
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or is_tracing():
+    if torch.compiler.is_compiling():
+        return True
+    if compute.is_transformed():  # an operator would raise, or give a tangent of zero
+        return False
+    if is_in_torch_dispatch_mode() or is_tracing():
         return True
     for x in tensors:
         if x is not None and (
@@ -78,6 +83,8 @@ def activate(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """`compute.activate`, for any caller."""
+    if torch.compiler.is_compiling() and compute.is_transformed():
+        raise ArgumentError(f"{name} cannot be compiled under torch.func; leave out fullgraph")
     run = _activate if _is_watched(x, dy, *scales) else compute.activate
     return run(x, dy, list(scales), block, name, options, dtype)
 
