@@ -69,19 +69,28 @@ def _blocks(model: torch.nn.Module, layers: Mapping[str, Any]) -> dict[str, dict
 
 def matches(path: str, pattern: str) -> bool:
     """Whether `pattern`, which may have wildcards, is a run of whole parts of a dotted path."""
-    return fnmatchcase(f".{path}.", f"*.{pattern}.*")
+    return bool(_matching([path], pattern))
+
+
+def _matching(paths: Collection[str], pattern: str) -> list[str]:
+    """Brackets stand for themselves, and for a set of characters only if that finds no path."""
+    for reading in (pattern.replace("[", "[[]"), pattern):
+        if found := [path for path in paths if fnmatchcase(f".{path}.", f"*.{reading}.*")]:
+            break
+    return found
 
 
 def included(paths: Collection[str], exclude: Iterable[str]) -> list[str]:
     """The paths that `exclude` leaves. A pattern that matches none is taken for a mistake."""
-    patterns = [exclude] if isinstance(exclude, str) else list(exclude)
-    for pattern in patterns:
-        if not isinstance(pattern, str) or not any(matches(path, pattern) for path in paths):
+    excluded: set[str] = set()
+    for pattern in [exclude] if isinstance(exclude, str) else exclude:
+        if not isinstance(pattern, str) or not (found := _matching(paths, pattern)):
             raise ArgumentError(
                 f"exclude has {pattern!r}, which matches no linear; "
                 f"their paths are like {next(iter(paths))!r}"
             )
-    return [path for path in paths if not any(matches(path, pattern) for pattern in patterns)]
+        excluded.update(found)
+    return [path for path in paths if path not in excluded]
 
 
 def observe(

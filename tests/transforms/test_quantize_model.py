@@ -12,6 +12,7 @@ from glulam.errors import ArgumentError
 from glulam.layers import MLP, ColumnLinear, GatedMLP
 from glulam.quantization import SCHEMES, QuantAlgo, QuantMode
 from glulam.transforms.calibrate import SAMPLE_TOKENS, Observer
+from glulam.transforms.quantize import matches
 
 DYNAMIC = [name for name, scheme in SCHEMES.items() if scheme.activation and not scheme.static]
 
@@ -103,6 +104,23 @@ def test_exclude_matches_whole_parts_of_a_path():
     result = glulam.quantize_model(stack(11), "int8", exclude=["1", "2.g*"])
     floats = [name for name, m in result.named_modules() if getattr(m, "scheme", 0) is None]
     assert floats == ["1.fc", "1.gate", "1.proj", "2.gate"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "floats"),
+    [
+        ("a[0]", ["a[0]"]),
+        ("a[*]", ["a[0]", "a[1]"]),
+        ("?[1]", ["a[1]"]),
+        ("a[01]", ["a0", "a1"]),
+        ("a[[]0]", ["a[0]"]),
+    ],
+)
+def test_brackets_in_exclude_are_a_set_only_where_no_path_has_them(pattern, floats):
+    model = torch.nn.ModuleDict({name: ColumnLinear(4, 4) for name in ("a[0]", "a[1]", "a0", "a1")})
+    result = glulam.quantize_model(model, "int8", exclude=pattern)
+    assert [name for name, linear in result.items() if linear.scheme is None] == floats
+    assert all(matches(f"model.{name}.fc", pattern) for name in floats)
 
 
 def test_a_second_scheme_for_what_was_left_out():
