@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.activations import FORMATS, NAMES, forward
+from support.activations import NAMES, forward
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacrev, jvp, vmap
 
@@ -54,7 +54,7 @@ def test_a_backward_and_a_scale_have_gradients(path):
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["fp8", "fp8_rowwise", "int8", "fp8_block"])
 def test_vmap_quantizes_each_sample(device, format):
     def scale(x):
         return ops.activate_and_quantize(x, "relu", format).scale
