@@ -15,7 +15,7 @@ from glulam.checkpoint.tensors import Tensors
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError, require
 from glulam.hf.blocks import mlps_of
-from glulam.transforms.calibrate import evaluating, run_batch, watching
+from glulam.transforms.calibrate import evaluating, watching
 
 WINDOW = 512
 """The tokens in one batch, which every family's positions can hold."""
@@ -54,7 +54,7 @@ class Pretrained:
         with evaluating(self.model), watching({"fc": fc}, observe):
             for batch in self.batches(text, tokens):
                 with suppress(_SeenEnough):
-                    run_batch(self.model, batch)
+                    self.model(**batch)
         return torch.cat(seen)
 
 

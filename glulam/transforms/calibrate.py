@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -44,14 +45,68 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def run_batch(model: torch.nn.Module, batch: Any) -> None:
-    """A batch is a tensor, a tuple of arguments, or a dict of keywords as a tokenizer gives."""
-    if isinstance(batch, Mapping):
-        model(**batch)
-    elif isinstance(batch, str):
-        raise ArgumentError("calibration takes the model's inputs, not text; tokenize it first")
-    else:
-        model(*batch if isinstance(batch, tuple | list) else (batch,))
+class Batch:
+    """A tensor, a tuple of arguments, or a dict of keywords as a tokenizer gives."""
+
+    def __init__(self, model: torch.nn.Module, batch: Any) -> None:
+        if isinstance(batch, str):
+            raise ArgumentError("calibration takes the model's inputs, not text; tokenize it first")
+        args = batch if isinstance(batch, tuple | list) else (batch,)
+        args, keywords = ((), batch) if isinstance(batch, Mapping) else (args, {})
+        names = inspect.signature(model.forward).parameters
+        given = {**dict(zip(names, args, strict=False)), **keywords}
+        added = _decoder_inputs(getattr(model, "config", None), given)
+        self.run = partial(model, *args, **{**keywords, **added})
+        given |= added
+        self._masks = {"encoder": _shown(given, "")}
+        if any(name.startswith("decoder_") for name in (*names, *given)):
+            self._masks["decoder"] = _shown(given, "decoder_")
+
+    def visible(self, path: str, x: torch.Tensor) -> torch.Tensor:
+        """The tokens of `x`, an input of the layer at `path`, that the batch's masks do not hide.
+
+        A layer whose path names neither the encoder nor the decoder keeps what either mask shows.
+        """
+        masks = [m for side, m in self._masks.items() if side in path] or self._masks.values()
+        shown = []
+        for mask in masks:
+            if mask is None:
+                return x
+            if mask.shape == x.shape[:-1][: mask.dim()] or (mask.numel(),) == x.shape[:-1]:
+                shown.append(mask.reshape(x.shape[:-1][: mask.dim()]))
+            elif mask.shape[::-1] == x.shape[:-1]:
+                shown.append(mask.T)
+        return x[torch.stack(shown).any(0).to(x.device)] if shown else x
+
+
+def _shown(given: Mapping[str, Any], prefix: str) -> torch.Tensor | None:
+    """Which of the batch's tokens its attention mask shows, if it has one."""
+    mask, ids = given.get(f"{prefix}attention_mask"), given.get(f"{prefix}input_ids")
+    if not isinstance(mask, torch.Tensor):
+        return None
+    additive = mask.is_floating_point() and not (mask > 0).any()
+    shown = mask == 0 if additive else mask != 0
+    if shown.dim() > 2:  # [batch, heads, queries, keys]
+        shown = shown.flatten(1, -2).any(1)
+    if isinstance(ids, torch.Tensor):  # a cache's tokens come first
+        return shown[..., -ids.shape[-1] :]
+    return shown
+
+
+def _decoder_inputs(config: Any, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """For a transformers decoder that is given nothing: its start token, then the encoder's."""
+    ids, mask = given.get("input_ids"), given.get("attention_mask")
+    own = (given.get(name) for name in ("decoder_input_ids", "decoder_inputs_embeds", "labels"))
+    if ids is None or not getattr(config, "is_encoder_decoder", False):
+        return {}
+    if any(x is not None for x in own):
+        return {}
+    start = getattr(config, "decoder_start_token_id", None)
+    start = config.pad_token_id if start is None else start
+    added = {"decoder_input_ids": torch.nn.functional.pad(ids, (1, 0), value=start)}
+    if mask is not None:
+        added["decoder_attention_mask"] = torch.nn.functional.pad(mask, (1, 0), value=1)
+    return added
 
 
 class Observer:
@@ -96,6 +151,11 @@ def calibrate(
     if not isinstance(batches, Iterable):
         raise ArgumentError(f"calibration must hold input batches, not be {batches!r}")
     linears = {name: observer.linear for name, observer in observers.items()}
-    with evaluating(model), watching(linears, lambda name, x: observers[name].add(x)):
-        for batch in [batches] if isinstance(batches, torch.Tensor | Mapping) else batches:
-            run_batch(model, batch)
+
+    def observe(name: str, x: torch.Tensor) -> None:
+        observers[name].add(batch.visible(name, x))
+
+    with evaluating(model), watching(linears, observe):
+        for given in [batches] if isinstance(batches, torch.Tensor | Mapping) else batches:
+            batch = Batch(model, given)
+            batch.run()

@@ -45,6 +45,35 @@ def test_a_static_scale_is_the_maximum_over_all_batches():
     assert result[0].fc.activation_scaling_factor.item() == pytest.approx(3000 / 448)
 
 
+class Masked(torch.nn.Module):
+    def __init__(self, arrange):
+        super().__init__()
+        self.mlp, self.arrange = MLP(4, 8, "relu"), arrange
+
+    def forward(self, x, attention_mask=None):
+        return self.mlp(self.arrange(x))
+
+
+SHOWN = torch.tensor([[True, True, False], [False, True, False]])
+
+
+@pytest.mark.parametrize(
+    "arrange", [lambda x: x, lambda x: x.flatten(0, 1), lambda x: x.transpose(0, 1)]
+)
+@pytest.mark.parametrize(
+    "mask", [SHOWN, SHOWN.long(), SHOWN.float(), SHOWN.float().log()[:, None, None]]
+)
+def test_hidden_tokens_count_for_neither_the_scale_nor_the_error(arrange, mask, capsys):
+    model, x = Masked(arrange), torch.randn(2, 3, 4)
+    x[~SHOWN] = 1000
+    expected = glulam.quantize_model(model.mlp, "fp8", x[SHOWN], report=True)
+    error = capsys.readouterr().err.split()[-1]
+    for batch in ((x, mask), {"x": x, "attention_mask": mask}):
+        result = glulam.quantize_model(model, "fp8", [batch], report=True)
+        torch.testing.assert_close(result.mlp(x[SHOWN]), expected(x[SHOWN]))
+        assert capsys.readouterr().err.split()[-1] == error
+
+
 def test_calibration_neither_drops_out_nor_trains():
     model = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.BatchNorm1d(4), MLP(4, 4, "relu"))
     result = glulam.quantize_model(model, "fp8", torch.ones(8, 4))
