@@ -1,4 +1,4 @@
-"""The MLPs inside a transformers model: finding them, and putting ours in their place."""
+"""The MLPs inside a transformers model: finding them, and making ours from them."""
 
 from __future__ import annotations
 
@@ -42,17 +42,16 @@ class HostMLP:
             return [self.path]
         return [self.paths["fc"].rpartition(".")[0], self.paths["proj"]]
 
+    @property
+    def module(self) -> torch.nn.Module:
+        """The module that is given the MLP's input."""
+        return self.model.get_submodule(self._owners[0])
+
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """What the model computes here, before the swap or after."""
         for path in self._owners:
             x = self.model.get_submodule(path)(x)
         return x
-
-    def install(self, module: torch.nn.Module) -> None:
-        first, *rest = self._owners
-        self.model.set_submodule(first, module.train(self.model.training))
-        for path in rest:
-            self.model.set_submodule(path, torch.nn.Identity())
 
     def layer(self) -> MLP:
         """Our MLP, on the same memory where it can be.
