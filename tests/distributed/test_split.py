@@ -1,5 +1,6 @@
 """Shards add up to the whole layer, for any size, TP size, layout and scheme, in one process."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -76,8 +77,19 @@ def test_groups_are_consecutive_ranks():
         ({"world_size": 2, "rank": 2}, "below world_size=2"),
         ({"tp_size": 0}, "at least 1"),
         ({"rank": 0.0}, "integer"),
+        ({"tp_size": True}, "integer"),
+        ({"world_size": 10**9, "tp_size": 10**9}, "world_size .* at most 1,048,576"),
+        ({"pp_size": 10**9}, "pp_size .* at most 1,048,576"),
     ],
 )
 def test_a_mapping_that_cannot_be_is_refused(options, message):
     with pytest.raises(ArgumentError, match=message):
         glulam.Mapping(**options)
+
+
+def test_a_mapping_takes_numpy_integers_and_keeps_plain_ones():
+    mapping = glulam.Mapping(np.int64(400), np.uint8(255), tp_size=np.int32(2), pp_size=np.int8(2))
+    assert repr(mapping) == repr(glulam.Mapping(400, 255, tp_size=2, pp_size=2))
+    assert mapping.pp_layers(np.int64(5)) == [3, 4]
+    with pytest.raises(ArgumentError, match=r"num_layers .* at most 1,048,576"):
+        mapping.pp_layers(2**20 + 1)
