@@ -16,7 +16,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
-from glulam.distributed.job import job_name, launcher_rank
+from glulam.distributed.job import by_slurm_pmix, job_name, launcher_rank
 
 _PID = os.getpid()
 
@@ -81,15 +81,22 @@ def _notice(rank: int) -> str:
 
 
 def _announce_exit() -> None:
-    """MPI's name service carries this, since a message could land in the user's own receive."""
-    if (mpi := _running_mpi()) and mpi.COMM_WORLD.size > 1:
+    """MPI's name service carries this, since a message could land in the user's own receive.
+
+    Slurm's PMIx has none, and Open MPI would print an error at each use.
+    """
+    if (mpi := _running_mpi()) and mpi.COMM_WORLD.size > 1 and not by_slurm_pmix():
         with suppress(mpi.Exception, NotImplementedError):
             mpi.Publish_name(_notice(mpi.COMM_WORLD.rank), "exited")
 
 
 def has_exited(rank: int) -> bool:
     """Whether another rank has reached the end of its program. Safe on any thread."""
-    if (mpi := _running_mpi()) and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+    if (
+        (mpi := _running_mpi())
+        and mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        and not by_slurm_pmix()
+    ):
         with suppress(mpi.Exception, NotImplementedError):
             return bool(mpi.Lookup_name(_notice(rank)))
     return False

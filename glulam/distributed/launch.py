@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
+import subprocess
 import sysconfig
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from glulam.distributed.job import launched
-from glulam.errors import ArgumentError, DependencyError
+from glulam.distributed import job
+from glulam.errors import DependencyError
+from glulam.mapping import whole_number
+
+_MOST_RANKS = 4096
 
 # Each launcher ignores the others' variables, whereas it would refuse their flags.
 _SETTINGS = {
@@ -50,16 +57,59 @@ def local_launch(ranks: int, command: Sequence[str | os.PathLike[str]]) -> Launc
     Ranks may outnumber cores and run as root. None is bound to a core, and each gets its share of
     threads. Settings that the caller's environment already has are kept.
     """
-    if type(ranks) is not int or ranks < 1:
-        raise ArgumentError(f"a job needs a positive number of ranks, not {ranks!r}")
+    ranks = whole_number("the number of ranks on one host", ranks, 1, _MOST_RANKS)
     # os.environ lacks what MPI's start added to the real environment, which would mislead mpirun.
-    inherited = dict(os.environ)
-    if launched():
+    inherited = {name: value for name, value in os.environ.items() if name != job.TORCHRUN}
+    if job.has_mpi_variables():
         stale = [name for name in inherited if name.startswith(_JOB_PREFIXES)]
         inherited = {k: v for k, v in inherited.items() if k not in stale or k in _INSTALL_PATHS}
     threads = {"OMP_NUM_THREADS": str(max(1, _cores() // ranks))}
     line = [find_mpirun(), "-n", str(ranks), *(os.fspath(word) for word in command)]
     return Launch(line, _SETTINGS | threads | inherited)
+
+
+def run_job(launch: Launch, timeout: float | None = None) -> subprocess.CompletedProcess[str]:
+    """`subprocess.run`, but no rank outlives a timeout, Ctrl-C, SIGTERM or SIGHUP."""
+    pipe = subprocess.PIPE
+    with (
+        _exiting_on_signals(),
+        subprocess.Popen(
+            launch.command,
+            env=launch.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            errors="replace",
+        ) as mpirun,
+    ):
+        try:
+            printed = mpirun.communicate(timeout=timeout)
+        except BaseException:
+            mpirun.terminate()  # it passes this on to its ranks, which it could not do with a kill
+            mpirun.communicate()
+            raise
+    return subprocess.CompletedProcess(launch.command, mpirun.returncode, *printed)
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Where SIGTERM or SIGHUP would kill the process, the first unwinds it, to tidy up."""
+    settable = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGHUP) if settable else ()
+    fatal = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+
+    def leave(number: int, _: object) -> None:
+        for each in fatal:
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    for number in fatal:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _cores() -> int:

@@ -10,7 +10,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from glulam.distributed.job import launched, launcher_rank, local_rank
+from glulam.distributed.job import (
+    has_other_ranks,
+    launched,
+    launcher_rank,
+    local_rank,
+    place_without_mpi,
+)
 from glulam.distributed.watchdog import deadline, waiting
 from glulam.errors import DependencyError, GlulamError, ParallelError, require
 
@@ -45,13 +51,13 @@ def library() -> Any:
 
 
 def mpi_rank() -> int:
-    """This process's rank in the job; 0 outside mpirun."""
-    return int(library().COMM_WORLD.rank) if launched() else 0
+    """This process's rank in the job of mpirun, srun or torchrun; 0 outside one."""
+    return int(library().COMM_WORLD.rank) if has_other_ranks() else place_without_mpi()[0]
 
 
 def mpi_world_size() -> int:
-    """The number of ranks in the job; 1 outside mpirun."""
-    return int(library().COMM_WORLD.size) if launched() else 1
+    """The number of ranks in the job of mpirun, srun or torchrun; 1 outside one."""
+    return int(library().COMM_WORLD.size) if has_other_ranks() else place_without_mpi()[1]
 
 
 def rank_device() -> torch.device:
@@ -65,6 +71,12 @@ def rank_device() -> torch.device:
 def _communicator(group: tuple[int, ...]) -> Any:
     """Only the group's own ranks take part in making it."""
     rank, size = mpi_rank(), mpi_world_size()
+    if size > 1 and not launched():
+        raise ParallelError(
+            f"this process is rank {rank} of {size}, but was started without MPI, as by torchrun "
+            f"or a plain srun, so it cannot reach the others; start the job with "
+            f"`mpirun -n {size}` or `srun --mpi=pmix`"
+        )
     if max(group) >= size:
         raise ParallelError(
             f"the group {list(group)} needs {max(group) + 1} ranks, but this job has {size}; "

@@ -18,7 +18,7 @@ from glulam.distributed import mpi, watchdog
 from glulam.distributed.beacon import Beacon
 from glulam.errors import DependencyError, ParallelError
 
-_UINT8, _SUM = 1, 0
+_UINT8, _SUM, _SUCCESS, _IN_PROGRESS = 1, 0, 0, 7
 DTYPES = {
     torch.int32: 2,
     torch.int64: 4,
@@ -52,10 +52,14 @@ def library() -> ctypes.CDLL:
     return nccl
 
 
+def _failure(what: str, status: int) -> str:
+    reason = library().ncclGetErrorString(status).decode()
+    return f"{what} failed: {reason}; set NCCL_DEBUG=WARN for the cause"
+
+
 def _call(function: str, *arguments: Any) -> None:
     if status := getattr(library(), function)(*arguments):
-        reason = library().ncclGetErrorString(status).decode()
-        raise ParallelError(f"{function} failed: {reason}; set NCCL_DEBUG=WARN for the cause")
+        raise ParallelError(_failure(function, status))
 
 
 class Communicator:
@@ -78,8 +82,17 @@ class Communicator:
             identity = _UniqueId.from_buffer_copy(peers.bcast(bytes(identity)))
             _call("ncclCommInitRank", ctypes.byref(self._handle), len(group), identity, peers.rank)
             self._beacon = Beacon(device)
-        watchdog.watch(watchdog.Wait(_ON_GPU, group, self._beacon.stuck))
+        watchdog.watch(watchdog.Wait(_ON_GPU, group, self._beacon.stuck, self._fault))
         atexit.register(self._finish, os.getpid())
+
+    def _fault(self) -> str:
+        """An error that NCCL's own threads met, such as a lost connection, which stalls the GPU.
+
+        NCCL answers from host memory, with no CUDA call that could break another thread's capture.
+        """
+        status = ctypes.c_int()
+        library().ncclCommGetAsyncError(self._handle, ctypes.byref(status))
+        return "" if status.value in (_SUCCESS, _IN_PROGRESS) else _failure("NCCL", status.value)
 
     def _finish(self, owner: int) -> None:
         """The other ranks need the collectives that this one has queued but not yet run."""

@@ -1,4 +1,4 @@
-"""A thread that ends the job when this rank waits too long, or for a rank that has exited.
+"""A thread that ends the job when this rank waits too long, or for what can no longer come.
 
 A collective cannot be cancelled, so there is no error to raise and catch.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import faulthandler
 import functools
+import math
 import numbers
 import threading
 import time
@@ -20,6 +21,7 @@ from glulam.errors import ArgumentError
 _TICK = 0.25
 _GRACE = 2.0
 """How long a collective may go on after a rank has left it, and exited."""
+_FOR_EVER = 1e8
 
 _timeout = 600.0
 
@@ -32,12 +34,13 @@ def set_timeout(seconds: float) -> None:
     global _timeout
     if not isinstance(seconds, numbers.Real) or not seconds > 0:
         raise ArgumentError(f"the timeout must be a positive number of seconds, not {seconds!r}")
-    _timeout = float(seconds)
+    _timeout = float(seconds) if seconds < _FOR_EVER else math.inf
 
 
 @dataclass(eq=False)
 class Wait:
     """`stuck` tells whether the wait that was there at the last tick is there still.
+    `fault` gives the error for which it will never end, if one is known.
 
     Time is counted in ticks, so a job that was suspended as a whole does not time out.
     """
@@ -45,6 +48,7 @@ class Wait:
     what: str
     group: tuple[int, ...]
     stuck: Callable[[], bool] = lambda: True
+    fault: Callable[[], str] = lambda: ""
     seconds: float = -_TICK
     deserted: float = 0.0
 
@@ -52,6 +56,8 @@ class Wait:
         if not self.stuck():
             self.seconds = self.deserted = 0.0
             return
+        if fault := self.fault():
+            failures.end_job(f"waits in {self.what}, but {fault}")
         self.seconds += _TICK
         look = self.seconds > 0 and self.seconds.is_integer()
         if look and (gone := list(filter(failures.has_exited, self.group))):
@@ -99,7 +105,7 @@ def waiting(what: str, group: tuple[int, ...]) -> Iterator[None]:
 @contextmanager
 def deadline() -> Iterator[None]:
     """The timeout for a block that holds the GIL: it prints a traceback and exits with 1."""
-    faulthandler.dump_traceback_later(min(_timeout, 1e8), exit=True, file=2)
+    faulthandler.dump_traceback_later(min(_timeout, _FOR_EVER), exit=True, file=2)
     try:
         yield
     finally:

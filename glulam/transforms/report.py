@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from glulam import logger
-from glulam.distributed.mpi import mpi_rank
+from glulam.distributed.job import launcher_rank
 from glulam.errors import require
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class Report:
         """Go through `layers` under a progress bar, and print the table after the last."""
         terminal = sys.stderr is not None and sys.stderr.isatty()
         show = terminal and len(layers) > 1 if self._show is None else self._show
-        if not show or mpi_rank():
+        if not show or launcher_rank():
             yield from layers
             return
         progress = require("rich.progress", "the quantization report")
@@ -77,7 +77,7 @@ class Report:
         if error is None:
             return
         self._errors[name] = error
-        if mpi_rank():
+        if launcher_rank():
             return
         found = f"{name} has an error of {error:.1%} in {self._scheme}, on {self._inputs}"
         if error <= WARN_ABOVE:

@@ -3,11 +3,13 @@
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 from support.sharding import LAYOUTS, Case, build_rank, error_of, my_mapping, save_ranks
 
 import glulam
+from glulam.distributed import watchdog
 from glulam.distributed.launch import local_launch
 from glulam.errors import ArgumentError, DependencyError, ParallelError
 from glulam.functional import allgather, allreduce
@@ -189,3 +191,18 @@ def test_a_missing_mpirun_is_named(monkeypatch):
 def test_a_timeout_must_be_positive(seconds):
     with pytest.raises(ArgumentError, match="positive"):
         glulam.set_timeout(seconds)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "kept"), [(np.int64(5), 5), (10**400, np.inf)], ids=["numpy", "vast"]
+)
+def test_a_timeout_may_be_any_number(seconds, kept, monkeypatch):
+    monkeypatch.setattr(watchdog, "_timeout", None)
+    glulam.set_timeout(seconds)
+    assert watchdog._timeout == kept
+
+
+def test_a_local_job_has_any_integer_of_ranks_within_reason():
+    assert local_launch(np.int64(2), ["true"]).command[1:] == ["-n", "2", "true"]
+    with pytest.raises(ArgumentError, match="at most 4,096"):
+        local_launch(10**9, ["true"])
