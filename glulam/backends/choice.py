@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterable
 
 import torch
 
@@ -10,13 +11,18 @@ from glulam import logger
 from glulam.backends.interpreter import Interpreter
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.build import runs_here
+from glulam.distributed.mpi import rank_device
+from glulam.dtypes import FP8
 from glulam.errors import installed, require, unknown
 
 BACKENDS = ("tensorrt", "triton", "torch")
 
+_TENSORRT_NEEDS = {torch.bfloat16: (8, 0), FP8: (8, 9)}
+"""The least compute capability for a dtype. The other backends take every dtype on every GPU."""
 
-def choose_backend(name: str) -> str:
-    """The backend that `name` stands for. Only "auto" ever falls back."""
+
+def choose_backend(name: str, dtypes: Iterable[torch.dtype] = ()) -> str:
+    """The backend that `name` stands for, for a network of `dtypes`. Only "auto" falls back."""
     if name in BACKENDS:
         return name
     if name != "auto":
@@ -24,11 +30,17 @@ def choose_backend(name: str) -> str:
     if not torch.cuda.is_available():
         logger.info('backend: torch, as there is no GPU; backend="tensorrt" builds one to deploy')
         return "torch"
-    if api.installed_name() and runs_here():
+    if torch.version.hip:
+        logger.info("backend: torch, as the others need an NVIDIA GPU")
+        return "torch"
+    device = rank_device()
+    capability = torch.cuda.get_device_capability(device)
+    supported = all(capability >= _TENSORRT_NEEDS.get(dtype, capability) for dtype in dtypes)
+    if supported and api.installed_name() and runs_here():
         chosen = "tensorrt"
     else:
         chosen = "triton" if installed("triton") else "torch"
-    logger.info("backend: %s on %s", chosen, torch.cuda.get_device_name())
+    logger.info("backend: %s on %s", chosen, torch.cuda.get_device_name(device))
     return chosen
 
 

@@ -127,7 +127,8 @@ class Builder:
 
     def _program(self, network: Network, config: BuilderConfig) -> Program:
         raw = network._has_raw_parts()
-        backend = "tensorrt" if raw and config.backend == "auto" else choose_backend(config.backend)
+        name = "tensorrt" if raw and config.backend == "auto" else config.backend
+        backend = choose_backend(name, (node.dtype for node in network._graph().nodes))
         if backend == "tensorrt":
             return build_program(network, config._options)
         if raw:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 import torch
 import triton
 
+from glulam import logger
+from glulam.errors import EngineError
+
 
 class Target(NamedTuple):
     """What a kernel's launcher needs to know of a device."""
@@ -18,12 +21,26 @@ class Target(NamedTuple):
     @property
     def gluon(self) -> bool:
         """Whether the Hopper kernel runs. Gluon is experimental, and has no interpreter."""
-        known = triton.__version__.startswith(_GLUON_VERSIONS)
-        return self.capability == HOPPER and known and not triton.knobs.runtime.interpret
+        compiled = self.capability == HOPPER and not triton.knobs.runtime.interpret
+        return compiled and _knows_gluon(triton.__version__)
 
 
-HOPPER = (9, 0)
+AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
 _GLUON_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
+
+
+@functools.cache
+def _knows_gluon(version: str) -> bool:
+    """Cached, so that it warns once."""
+    if not (known := version.startswith(_GLUON_VERSIONS)):
+        logger.warning(
+            "the Hopper kernel is for Triton %sx to %sx, so a slower one runs on Triton %s; "
+            "install one of those, or upgrade glulam",
+            _GLUON_VERSIONS[0],
+            _GLUON_VERSIONS[-1],
+            version,
+        )
+    return known
 
 
 def runs_on_cpu() -> bool:
@@ -37,6 +54,11 @@ def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(HOPPER, 132)
     gpu = torch.cuda.get_device_properties(device)
+    if torch.version.hip:  # where AMD's version numbers would pass for NVIDIA's
+        raise EngineError(
+            f"glulam's Triton kernels run only on NVIDIA GPUs, and {gpu.name} is under ROCm; "
+            'use backend="torch"'
+        )
     return Target((gpu.major, gpu.minor), gpu.multi_processor_count)
 
 

@@ -51,6 +51,9 @@ except SystemExit as caught:
 if fault == "stall":
     glulam.set_timeout(1)
 reach("running")
+if moment == "reshaped":  # for a new shape, TensorRT makes a context and gives it the communicator
+    reach(moment)
+    engine(x.repeat(20, 1)).cpu()
 if fault == "exit":  # a wait that glulam knows nothing of
     from mpi4py import MPI
 

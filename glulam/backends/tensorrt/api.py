@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import functools
+import importlib
 import logging
 import os
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -16,16 +18,38 @@ import torch
 
 from glulam import logger
 from glulam.dtypes import TENSORRT_NAMES, DTypeLike, as_dtype, dtype_name
-from glulam.errors import ArgumentError, DependencyError, EngineError, installed, require
+from glulam.errors import ArgumentError, DependencyError, EngineError, installed
 
-_PACKAGES = ("tensorrt", "tensorrt_rtx")
+_PACKAGES = {"tensorrt": (10, 13), "tensorrt_rtx": (1, 0)}
+"""Each with the oldest version that has our calls."""
+
 _errors: collections.deque[str] = collections.deque(maxlen=4)
 _filtering = threading.RLock()  # all threads share the warning filters
 
 
+@functools.cache
 def installed_name() -> str | None:
-    """The package in use: the data-centre TensorRT where both are installed."""
-    return next(filter(installed, _PACKAGES), None)
+    """The package in use. Of two, that is the data-centre TensorRT unless it is broken."""
+    names = list(filter(installed, _PACKAGES))
+    if len(names) > 1:
+        try:
+            _import(names[0])
+        except DependencyError as error:
+            logger.warning("using %s, as %s", names[1], error)
+            return names[1]
+    return next(iter(names), None)
+
+
+def _import(name: str) -> Any:
+    try:
+        package = importlib.import_module(name)
+        found = tuple(map(int, re.findall(r"\d+", package.__version__)))
+    except Exception as error:  # a library that is missing gives an OSError
+        raise DependencyError(f"{name} cannot be imported ({error}); install it again") from error
+    if found < _PACKAGES[name]:
+        oldest = ".".join(map(str, _PACKAGES[name]))
+        raise DependencyError(f"{name} {package.__version__} is older than {oldest}; upgrade it")
+    return package
 
 
 def is_rtx() -> bool:
@@ -40,7 +64,7 @@ def library() -> Any:
             "the TensorRT backend needs tensorrt or tensorrt_rtx; run `pip install tensorrt` or "
             '`pip install tensorrt-rtx==1.6.1.120`, or choose backend="triton"'
         )
-    return require(name, "the TensorRT backend")
+    return _import(name)
 
 
 def version() -> str:
@@ -79,10 +103,20 @@ def failure(what: str, remedy: str = "") -> EngineError:
     return EngineError(f"{version()} could not {what}: {reasons}{remedy and '; '}{remedy}")
 
 
+def start(kind: str) -> Any:
+    """A "Builder" or a "Runtime". The bindings raise a TypeError where TensorRT makes none."""
+    make, log = getattr(library(), kind), trt_logger()
+    try:
+        return make(log)
+    except TypeError as error:
+        remedy = "install its build for a CUDA version that the driver supports"
+        raise failure("start CUDA", remedy) from error
+
+
 def create_builder() -> Any:
     if not is_rtx() and installed_name() and not torch.cuda.is_available():
         raise EngineError(f"{version()} needs a GPU to build; tensorrt-rtx builds without one")
-    return library().Builder(trt_logger())
+    return start("Builder")
 
 
 def create_network(builder: Any) -> Any:

@@ -143,15 +143,19 @@ def _layers(node: Node) -> str:
     return "TensorRT matmul" if node.op == "linear" else "TensorRT"
 
 
+def try_an_engine() -> None:
+    """Raise unless this TensorRT loads an engine on this GPU, which only trying one can tell."""
+    builder = api.create_builder()
+    network = Network(lambda source: Translator(source, api.create_network(builder)))
+    port = Port("x", torch.float16, (1,), read_dim_range((1,), None))
+    network._add_output("y", network._add_input(port))
+    _ = build_program(network, Options(lambda: builder)).engine
+
+
 @functools.cache
 def runs_here() -> bool:
-    """Whether this TensorRT loads an engine on this GPU, which only trying one can tell."""
     try:
-        builder = api.create_builder()
-        network = Network(lambda source: Translator(source, api.create_network(builder)))
-        port = Port("x", torch.float16, (1,), read_dim_range((1,), None))
-        network._add_output("y", network._add_input(port))
-        _ = build_program(network, Options(lambda: builder)).engine
+        try_an_engine()
     except GlulamError as error:
         logger.warning("TensorRT is installed but does not run here: %s", error)
         return False

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.program import TensorRTProgram
+from glulam.distributed import nccl
 from glulam.errors import ArgumentError
 from glulam.graph.ports import choose_profile
+
+_groups: WeakKeyDictionary[Any, tuple[tuple[int, ...], ...]] = WeakKeyDictionary()
+"""Of the contexts that were made here. Any other has a communicator of the user's own."""
 
 
 def create_context(program: TensorRTProgram) -> Any:
@@ -18,6 +23,7 @@ def create_context(program: TensorRTProgram) -> Any:
     with torch.cuda.device(program.device()):
         context = api.create_context(program.engine)
     program.join(context)
+    _groups[context] = program.description.groups
     return context
 
 
@@ -41,5 +47,7 @@ def execute(context: Any, buffers: Mapping[str, torch.Tensor]) -> None:
             raise ArgumentError(f"on a context of your own, {name} must be contiguous")
         if not context.set_tensor_address(name, tensor.data_ptr()):
             raise api.failure(f"take the buffer for {name}")
-    if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
-        raise api.failure("run the engine")
+    stream = torch.cuda.current_stream()
+    with nccl.watched(_groups.get(context, ()), stream.device):
+        if not context.execute_async_v3(stream.cuda_stream):
+            raise api.failure("run the engine")

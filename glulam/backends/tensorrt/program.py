@@ -14,7 +14,7 @@ from glulam import logger
 from glulam.backends.program import Description, Program, Step
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.translate import COUNT, NEXT
-from glulam.distributed import mpi, nccl
+from glulam.distributed import mpi, nccl, watchdog
 from glulam.dtypes import as_dtype
 from glulam.errors import EngineError
 from glulam.graph.ports import Port, ShapeRange, choose_profile
@@ -98,11 +98,13 @@ class TensorRTProgram(Program):
                 "a TensorRT engine runs on a CUDA GPU, and torch finds none here; save it and run "
                 'it on a GPU, or build with backend="torch"'
             )
+        if torch.version.hip:
+            raise EngineError('TensorRT does not run under ROCm; build with backend="torch"')
         return mpi.rank_device()
 
     @cached_property
     def runtime(self) -> Any:
-        return api.library().Runtime(api.trt_logger())
+        return api.start("Runtime")
 
     @cached_property
     def engine(self) -> Any:
@@ -119,8 +121,11 @@ class TensorRTProgram(Program):
     def join(self, context: Any) -> None:
         """Give a context the communicator that its collectives need."""
         for group in self.description.groups:
-            if not context.set_communicator(nccl.communicator(group, self.device()).capsule()):
-                raise api.failure(f"join the ranks {list(group)}")
+            capsule = nccl.communicator(group, self.device()).capsule()
+            # TensorRT may wait for the other ranks here, and does not say that it frees the GIL.
+            with watchdog.waiting("TensorRT's set_communicator", group), watchdog.deadline():
+                if not context.set_communicator(capsule):
+                    raise api.failure(f"join the ranks {list(group)}")
 
     @cached_property
     def _counts(self) -> list[str]:

@@ -64,10 +64,17 @@ class TritonProgram(Interpreter):
         return sorted(calls, key=lambda call: min(map(self.graph.order.__getitem__, call.outputs)))
 
     def _can_run(self, call: Call | None) -> bool:
-        """Triton converts FP8 only on Ada and later."""
-        if call is None or all(x is None or x.dtype != FP8 for x in (*call.inputs, *call.nodes)):
-            return call is not None
-        return not torch.cuda.is_available() or target.target_of(self._device).capability >= (8, 9)
+        """Triton has FP8 from Ada on. Before Ampere it uses no tensor core, and fails on INT8.
+
+        A file holds the graph and no schedule, so this is asked anew wherever an engine is loaded.
+        """
+        if call is None:
+            return False
+        gpu = torch.cuda.is_available() and not torch.version.hip
+        capability = target.target_of(self._device if gpu else torch.device("cpu")).capability
+        if any(x and x.dtype == FP8 for x in (*call.inputs, *call.nodes)):
+            return capability >= target.ADA
+        return capability >= target.AMPERE or all(node.op != "linear" for node in call.nodes)
 
     def run(
         self, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor] | None = None
