@@ -12,8 +12,9 @@ import typer
 
 from glulam import logger
 from glulam._version import __version__
+from glulam.cli.text import inert
 from glulam.distributed import failures, job
-from glulam.errors import GlulamError
+from glulam.errors import GlulamError, installed
 
 __all__ = ["main"]
 
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its status: 1 for a failure, and 2 for a wrong command line."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        if job.launched():
+        if job.has_other_ranks() and installed("mpi4py"):
             # All ranks go on from here together, so they meet a mistake together.
             importlib.import_module("glulam.distributed.mpi").library()
         app = application(arguments)
@@ -78,8 +79,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    line = " ".join(message.split())
-    if job.launched():
+    line = inert(" ".join(filter(None, map(str.strip, message.splitlines()))))
+    if job.has_other_ranks():
         if job.launcher_rank():
             time.sleep(5)  # if all ranks made this mistake, rank 0 reports it and ends them
         failures.end_job(f"failed: {line}", status)

@@ -1,7 +1,8 @@
-"""One tensor in a .npy or a .safetensors file."""
+"""A command's tensors: one in a .npy or a .safetensors file, or a random one."""
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 
 from glulam.dtypes import FLOATS, as_tensor, dtype_name
 from glulam.errors import ArgumentError, require
+
+_MOST_RANDOM_TOKENS, _MOST_RANDOM_VALUES = 2**20, 2**31
 
 
 def check_name(path: Path) -> None:
@@ -36,7 +39,27 @@ def read_input(path: Path, dtype: torch.dtype) -> torch.Tensor:
     x: torch.Tensor = tensors["x"] if "x" in tensors else tensors.popitem()[1]
     if x.dtype != dtype and not (x.dtype in FLOATS and dtype in FLOATS):
         raise ArgumentError(f"{path} holds {dtype_name(x.dtype)}, not {dtype_name(dtype)}")
-    return x.to(dtype)
+    return rounded(x, dtype, str(path))
+
+
+def rounded(x: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    """`x` in `dtype`, unless that would turn a number into an infinity."""
+    y = x.to(dtype)
+    if x.dtype != dtype and len(lost := x[y.isinf() & x.isfinite()]):
+        raise ArgumentError(
+            f"{name} holds {float(lost[0]):g}, and {dtype_name(dtype)} ends at "
+            f"{torch.finfo(dtype).max:g}; scale it down, or build with a wider --dtype"
+        )
+    return y
+
+
+def random_input(shape: list[int], generator: torch.Generator) -> torch.Tensor:
+    if math.prod(shape[:-1]) > _MOST_RANDOM_TOKENS or math.prod(shape) > _MOST_RANDOM_VALUES:
+        raise ArgumentError(
+            f"a random input has at most {_MOST_RANDOM_TOKENS:,} tokens and "
+            f"{_MOST_RANDOM_VALUES:,} values, not the shape {shape}; lower --tokens"
+        )
+    return torch.randn(shape, generator=generator)
 
 
 def write_tensor(path: Path, name: str, tensor: torch.Tensor) -> None:

@@ -17,25 +17,31 @@ from glulam.bench.cases import FLOAT, SUITES, Case
 from glulam.bench.measure import measure, warm_caches
 from glulam.bench.report import Run, draw_chart
 from glulam.bench.timing import measure_card
-from glulam.cli import output
+from glulam.cli import options, output
+from glulam.cli.text import inert
 from glulam.errors import ArgumentError, unknown
 from glulam.quantization import SCHEMES
 
 _OPTIONAL = ("tensorrt", "torch.compile", "Liger", "DeepGEMM")
 _PACKAGES = ("torch", "triton", "tensorrt", "tensorrt_rtx", "liger_kernel", "deep_gemm")
+_LONGEST = 2**18
 
 
 def bench(
     suite: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(SUITES)}.")] = None,
     scheme: Annotated[list[str] | None, typer.Option(help="Only these schemes.")] = None,
-    hidden: Annotated[int | None, typer.Option(min=1, help="Another hidden size.")] = None,
-    ffn: Annotated[int | None, typer.Option(min=1, help="Another FFN size.")] = None,
-    tokens: Annotated[list[int] | None, typer.Option(min=1, help="Other token counts.")] = None,
+    hidden: Annotated[int | None, options.count(most=_LONGEST, help="Another hidden size.")] = None,
+    ffn: Annotated[int | None, options.count(most=_LONGEST, help="Another FFN size.")] = None,
+    tokens: Annotated[
+        list[int] | None, options.count(most=_LONGEST, help="Other token counts.")
+    ] = None,
     skip: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(_OPTIONAL)}.")] = None,
-    workers: Annotated[int, typer.Option(min=0, help="Processes that compile first.")] = 0,
-    save: Annotated[Path | None, typer.Option("--output", help="Write the run as JSON.")] = None,
-    show: Annotated[Path | None, typer.Option(help="Show a saved run, and time nothing.")] = None,
-    chart: Annotated[Path | None, typer.Option(help="Draw it, as .png or .svg.")] = None,
+    workers: Annotated[
+        int, typer.Option(min=0, max=options.MOST_WORKERS, help="Processes that compile first.")
+    ] = 0,
+    save: Annotated[Path | None, options.path("--output", help="Write the run as JSON.")] = None,
+    show: Annotated[Path | None, options.path(help="Show a saved run, and time nothing.")] = None,
+    chart: Annotated[Path | None, options.path(help="Draw it, as .png or .svg.")] = None,
     as_json: output.Json = False,
 ) -> None:
     """Time a gated MLP on our backends and on their peers. Options with lists may be repeated."""
@@ -58,7 +64,7 @@ def bench(
     else:
         output.print_facts(run.facts())
         for title, table in run.tables():
-            typer.echo(f"\n{title}")
+            typer.echo(f"\n{inert(title)}")
             output.print_table(*table)
     if chart:
         draw_chart(run, chart)

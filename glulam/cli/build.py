@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,8 +15,8 @@ from glulam.backends.choice import choose_backend
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.progress import reporting
 from glulam.cli import options, output
-from glulam.cli.source import Source, describe, refuse_engine, scheme_name
-from glulam.distributed.job import launched
+from glulam.cli.source import Source, describe, dtypes_of, refuse_engine, scheme_name
+from glulam.distributed.job import has_other_ranks
 from glulam.errors import ArgumentError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
@@ -26,15 +27,18 @@ from glulam.transforms.shard import shard
 
 def build(
     output_dir: Annotated[
-        Path, typer.Option("--output-dir", "--output_dir", "-o", help="The engine folder to write.")
+        Path, options.path("--output-dir", "--output_dir", "-o", help="The engine folder to write.")
     ],
     checkpoint: Annotated[
         str | None,
-        typer.Argument(help="A hub id, or a Hugging Face or TensorRT-LLM checkpoint's folder."),
+        typer.Argument(
+            help="A hub id, or a Hugging Face or TensorRT-LLM checkpoint's folder.",
+            callback=options.expand_home,
+        ),
     ] = None,
     checkpoint_dir: Annotated[
         str | None,
-        typer.Option("--checkpoint-dir", "--checkpoint_dir", help="The checkpoint, as an option."),
+        options.path("--checkpoint-dir", "--checkpoint_dir", help="The checkpoint, as an option."),
     ] = None,
     layer: options.Layer = None,
     quant: options.Quant = None,
@@ -43,26 +47,39 @@ def build(
     dtype: options.DType = None,
     backend: options.Backend = None,
     max_tokens: Annotated[
-        int, typer.Option("--max-tokens", "--max_num_tokens", min=1, help="The most run at once.")
+        int,
+        options.count(
+            "--max-tokens",
+            "--max_num_tokens",
+            most=options.MOST_TOKENS,
+            help="The most run at once.",
+        ),
     ] = 8192,
     opt_tokens: Annotated[
         int | None,
-        typer.Option("--opt-tokens", "--opt_num_tokens", min=1, help="The count to tune for."),
+        options.count(
+            "--opt-tokens",
+            "--opt_num_tokens",
+            most=options.MOST_TOKENS,
+            help="The count to tune for.",
+        ),
     ] = None,
-    workers: Annotated[int, typer.Option(min=1, help="How many ranks are built at once.")] = 1,
+    workers: Annotated[
+        int, options.count(most=options.MOST_WORKERS, help="How many ranks are built at once.")
+    ] = 1,
     as_json: output.Json = False,
 ) -> None:
     """Build an engine folder from one layer of a checkpoint, with TensorRT if it is installed."""
     model = checkpoint or checkpoint_dir
     if not model or (checkpoint and checkpoint_dir):
         raise ArgumentError("name one checkpoint, as the argument or with --checkpoint_dir")
-    if launched():
+    if has_other_ranks():
         raise ArgumentError("build writes every rank from one process; start it without mpirun")
     refuse_engine(model)
-    backend = choose_backend(backend or ("tensorrt" if api.installed_name() else "auto"))
     source = Source(model, layer or 0, dtype)
     mlp, ranks = source.quantized(quant, calibration), tp or source.saved_ranks or 1
-    start = time.perf_counter()
+    backend = backend or ("tensorrt" if api.installed_name() else "auto")
+    backend, start = choose_backend(backend, dtypes_of(mlp)), time.perf_counter()
     sizes = write_engine(output_dir, mlp, ranks, backend, max_tokens, opt_tokens, workers)
     seconds = time.perf_counter() - start
     if as_json:
@@ -70,13 +87,15 @@ def build(
         figures = {"ranks": ranks, "engine_bytes": sizes, "build_seconds": seconds}
         output.print_json({**names, "scheme": scheme_name(mlp), **figures})
         return
+    launcher = ["mpirun", "-n", str(ranks)] * (ranks > 1)
+    folder = f"./{output_dir}" if str(output_dir).startswith("-") else str(output_dir)
     output.print_facts(
         {
             "model": source.name,
             "layer": describe(mlp),
             "backend": output.backend(backend),
             "engine": f"{output.sizes(sizes)}, built in {output.duration(seconds)}",
-            "run it": f"{f'mpirun -n {ranks} ' * (ranks > 1)}glulam run {output_dir}",
+            "run it": shlex.join([*launcher, "glulam", "run", folder]),
         }
     )
 

@@ -21,13 +21,21 @@ from glulam.transforms.report import WARN_ABOVE
 
 
 def check(
-    model: Annotated[str, typer.Argument(help="A Hugging Face hub id or folder, in floats.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A Hugging Face hub id or folder, in floats.", callback=options.expand_home
+        ),
+    ],
     quant: options.Quant,
     text: Annotated[
         Path | None,
-        typer.Option(help="A text file to measure on.", show_default="part of Python's manual"),
+        options.path(help="A text file to measure on.", show_default="part of Python's manual"),
     ] = None,
-    tokens: Annotated[int, typer.Option(min=2, help="The most tokens of the text to use.")] = 2048,
+    tokens: Annotated[
+        int,
+        typer.Option(min=2, max=options.MOST_TOKENS, help="The most tokens of the text to use."),
+    ] = 2048,
     exclude: Annotated[
         list[str] | None,
         typer.Option(help="Layers to leave in floats, such as layers.0; may be repeated."),

@@ -12,11 +12,11 @@ import torch
 
 from glulam.backends.choice import choose_backend
 from glulam.backends.tensorrt import api
-from glulam.backends.tensorrt.build import runs_here
+from glulam.backends.tensorrt.build import try_an_engine
 from glulam.cli import output
 from glulam.distributed import nccl
-from glulam.distributed.launch import local_launch
-from glulam.errors import GlulamError, installed, require
+from glulam.distributed.launch import local_launch, run_job
+from glulam.errors import installed, require
 
 _MPI_SECONDS = 30
 _MPI_PROBE = """from mpi4py import MPI
@@ -36,9 +36,12 @@ def _gpu() -> Finding:
     if not torch.cuda.is_available():
         lacks = "a driver or a GPU" if torch.version.cuda else "CUDA; install a CUDA build of it"
         return Finding(None, f"only the torch backend runs, as torch lacks {lacks}")
+    gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+    if torch.version.hip:
+        return Finding(f"{gpus} (ROCm)", "only the torch backend runs under ROCm")
     major, minor = torch.cuda.get_device_capability()
-    name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()} (sm_{major}{minor})"
-    return Finding(name, "" if (major, minor) >= (8, 9) else "FP8 needs sm_89 or later")
+    advice = "" if (major, minor) >= (8, 9) else "before sm_89, FP8 runs in torch, which is slow"
+    return Finding(f"{gpus} (sm_{major}{minor})", advice)
 
 
 def _tensorrt() -> Finding:
@@ -47,9 +50,8 @@ def _tensorrt() -> Finding:
     if not torch.cuda.is_available():
         api.create_builder()
         return Finding(api.version(), "it builds engines here, to run on a GPU elsewhere")
-    if runs_here():
-        return Finding(api.version())
-    return Finding(None, f"{api.version()} does not run; {api.refusal_remedy()}")
+    try_an_engine()
+    return Finding(api.version())
 
 
 def _nccl() -> Finding:
@@ -62,11 +64,10 @@ def _mpi() -> Finding:
     """Only a real job shows that mpirun and mpi4py's library belong together."""
     if not installed("mpi4py"):
         return Finding(None, "tensor parallelism needs mpi4py; run `pip install mpi4py`")
-    command, environment = local_launch(2, [sys.executable, "-c", _MPI_PROBE])
+    launch = local_launch(2, [sys.executable, "-c", _MPI_PROBE])
+    command = launch.command
     try:
-        job = subprocess.run(
-            command, env=environment, input="", capture_output=True, text=True, timeout=_MPI_SECONDS
-        )
+        job = run_job(launch, _MPI_SECONDS)
     except subprocess.TimeoutExpired:
         return Finding(None, f"{command[0]} started no job in {_MPI_SECONDS} s")
     if job.stdout.strip() and not job.returncode:
@@ -98,7 +99,7 @@ def doctor(as_json: output.Json = False) -> None:
         for name, look in _PARTS.items():
             try:
                 findings[name] = look()
-            except GlulamError as error:
+            except Exception as error:  # a broken package may raise anything
                 findings[name] = Finding(None, str(error))
     findings["auto backend"] = Finding(choose_backend("auto"))
     if as_json:

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch
 
 from glulam.cli import output
 from glulam.cli.arrays import read_input, write_tensor
-from glulam.distributed.launch import local_launch
+from glulam.distributed.launch import local_launch, run_job
 from glulam.distributed.mpi import rank_device
 from glulam.errors import ParallelError
 from glulam.runtime import Engine
@@ -53,15 +52,14 @@ def execute_on_ranks(folder: Path, ranks: int, x: torch.Tensor, repeat: int) -> 
     paths = launch.environment.get("PYTHONPATH"), str(Path(__file__).parents[2])
     launch.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # if not installed
     with output.working(f"Running {ranks} ranks under mpirun"):
-        job = subprocess.run(
-            launch.command, env=launch.environment, input="", capture_output=True, text=True
-        )
+        job = run_job(launch)
     results = re.search(r"^\{.*\}$", job.stdout, re.MULTILINE)
     if job.returncode or not results:
         cause = re.search(r"\[glulam\] (rank \d+ .*); ending the job", job.stderr)
         raise ParallelError(
             cause[1] if cause else f"mpirun ended with status {job.returncode}: {job.stderr}"
         )
-    sys.stderr.write(job.stderr)
+    for line in job.stderr.splitlines():
+        output.note(line)
     report = json.loads(results[0])
     return Outcome(read_input(y_file, x.dtype), report["device"], report["seconds"])

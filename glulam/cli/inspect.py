@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from glulam.backends.program import Step
-from glulam.cli import output
+from glulam.cli import options, output
 from glulam.dtypes import dtype_name
 from glulam.errors import EngineError
 from glulam.graph.shapes import spec_of
@@ -18,7 +18,12 @@ from glulam.safe_folder import CONFIG, current
 
 
 def inspect(
-    folder: Annotated[Path, typer.Argument(metavar="ENGINE_DIR", help="An engine folder.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(
+            metavar="ENGINE_DIR", help="An engine folder.", callback=options.expand_home
+        ),
+    ],
     as_json: output.Json = False,
 ) -> None:
     """Check an engine folder's files, and show its shapes and steps. This needs no GPU."""

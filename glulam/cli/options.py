@@ -1,16 +1,40 @@
-"""The options that `run` and `build` share."""
+"""The options that commands share, and their limits."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from glulam.backends.choice import BACKENDS
 from glulam.errors import unknown
 from glulam.quantization.schemes import SCHEMES
+
+MOST_TOKENS = 2**31 - 1
+"""The longest axis that an engine has."""
+
+MOST_RANKS = MOST_WORKERS = 1024
+
+
+def expand_home(given: Any) -> Any:
+    """The callback of every path, since a shell leaves `~` as it is in `--option=~/x` or quotes."""
+    if not str(given).startswith("~"):
+        return given
+    expanded = os.path.expanduser(given)  # noqa: PTH111 (Path's raises for a file named "~x")
+    return type(given)(Path(expanded).absolute())
+
+
+def path(*names: str, **settings: Any) -> Any:
+    """An option that names a file or a folder."""
+    return typer.Option(*names, callback=expand_home, **settings)
+
+
+def count(*names: str, most: int, help: str) -> Any:
+    """An option that takes a number from 1 to `most`."""
+    return typer.Option(*names, min=1, max=most, help=help)
 
 
 def _one_of(kind: str, known: Iterable[str]) -> Callable[[str | None], str | None]:
@@ -36,7 +60,7 @@ Quant = Annotated[
 ]
 Ranks = Annotated[
     int | None,
-    typer.Option("--tp", "--tp_size", min=1, help="The number of tensor-parallel ranks."),
+    count("--tp", "--tp_size", most=MOST_RANKS, help="The number of tensor-parallel ranks."),
 ]
 DType = Annotated[
     str | None,
@@ -54,7 +78,7 @@ Backend = Annotated[
 ]
 Calibration = Annotated[
     Path | None,
-    typer.Option(
+    path(
         help="A .npy or .safetensors file of the MLP's inputs, to calibrate a static scheme on.",
         show_default="a text, run through the model",
     ),

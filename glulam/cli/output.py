@@ -1,4 +1,7 @@
-"""What the commands print: results on stdout, all else on stderr, and only from rank 0."""
+"""What the commands print: results on stdout, all else on stderr, and only from rank 0.
+
+Any name may have come from a file, so all text is made `inert`.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from glulam.backends.tensorrt import api
+from glulam.cli.text import inert
 from glulam.distributed.job import launched, launcher_rank
 
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one line of JSON.")]
@@ -37,7 +41,7 @@ def console(stderr: bool = False) -> Console:
 
 def note(message: str) -> None:
     """A remark that is not a result."""
-    console(stderr=True).print(message, style="yellow", soft_wrap=True)
+    console(stderr=True).print(inert(message), style="yellow", soft_wrap=True)
 
 
 def print_json(results: Any) -> None:
@@ -51,14 +55,15 @@ def print_facts(facts: Mapping[str, object]) -> None:
     table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for name, value in facts.items():
         if value is not None:
-            table.add_row(name, str(value))
+            table.add_row(inert(name), inert(value))
     _print(table)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
+    columns = (Column(inert(name), overflow="fold") for name in header)
+    table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*map(inert, row))
     _print(table)
 
 
@@ -83,7 +88,7 @@ def progress() -> Iterator[Progress]:
 def working(what: str) -> Iterator[None]:
     """A bar for work of unknown length."""
     with progress() as bars:
-        bars.add_task(what, total=None)
+        bars.add_task(inert(what), total=None)
         yield
 
 

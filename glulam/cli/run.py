@@ -10,7 +10,7 @@ import typer
 
 from glulam.checkpoint import HubUnreachableError
 from glulam.cli import options, output
-from glulam.cli.arrays import check_name, read_input, write_tensor
+from glulam.cli.arrays import check_name, random_input, read_input, write_tensor
 from glulam.cli.execute import execute
 from glulam.cli.source import SeededSource, Source, is_engine
 from glulam.cli.trial import Trial
@@ -22,10 +22,16 @@ from glulam.hf.texts import checking_text
 from glulam.layers.mlp import MLP
 from glulam.runtime import load_engine
 
+_MOST_CALLS = 10**7
+
 
 def run(
     model: Annotated[
-        str, typer.Argument(help="A hub id, a checkpoint's folder, or an engine folder.")
+        str,
+        typer.Argument(
+            help="A hub id, a checkpoint's folder, or an engine folder.",
+            callback=options.expand_home,
+        ),
     ],
     layer: options.Layer = None,
     quant: options.Quant = None,
@@ -33,14 +39,16 @@ def run(
     tp: options.Ranks = None,
     dtype: options.DType = None,
     backend: options.Backend = None,
-    tokens: Annotated[int, typer.Option(min=1, help="How many to run, without --input.")] = 128,
+    tokens: Annotated[
+        int, options.count(most=options.MOST_TOKENS, help="How many to run, without --input.")
+    ] = 128,
     input_file: Annotated[
-        Path | None, typer.Option("--input", help="The input, as .npy or .safetensors.")
+        Path | None, options.path("--input", help="The input, as .npy or .safetensors.")
     ] = None,
     output_file: Annotated[
-        Path | None, typer.Option("--output", help="Save the result, as .npy or .safetensors.")
+        Path | None, options.path("--output", help="Save the result, as .npy or .safetensors.")
     ] = None,
-    repeat: Annotated[int, typer.Option(min=1, help="How many calls are timed.")] = 10,
+    repeat: Annotated[int, options.count(most=_MOST_CALLS, help="How many calls are timed.")] = 10,
     offline_fallback: Annotated[
         bool,
         typer.Option("--offline-fallback", help="With no network, use a seeded block instead."),
@@ -75,6 +83,8 @@ def run(
             output.note(f"There is no network to fetch {model}; using a seeded Llama-shaped block.")
             prepared = prepare(SeededSource(dtype))
         y = trial.run(*prepared, as_json)
+    if y.is_floating_point() and not y.isfinite().all():
+        output.note(f"The result has infinities or NaNs; {dtype_name(y.dtype)} may be too narrow.")
     if output_file and launcher_rank() == 0:
         write_tensor(output_file, "y", y)
 
@@ -89,7 +99,7 @@ def _run_engine(
         x = read_input(input_file, engine.dtype)
     else:
         shape = [tokens if length == DYNAMIC else length for length in engine._inputs[0].shape]
-        x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(engine.dtype)
+        x = random_input(shape, torch.Generator().manual_seed(0)).to(engine.dtype)
     y, device, seconds = execute(engine, x, repeat)
     place = {"backend": engine.backend, "device": device, "ranks": engine.mapping.world_size}
     if as_json:

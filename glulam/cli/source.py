@@ -11,7 +11,7 @@ from glulam.checkpoint.files import reading
 from glulam.checkpoint.load import load_mlp, open_checkpoint
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.cli import output
-from glulam.cli.arrays import read_input
+from glulam.cli.arrays import random_input, read_input, rounded
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
 from glulam.hf.pretrained import Pretrained
@@ -51,7 +51,8 @@ class Source:
                 f"a TensorRT-LLM checkpoint cannot read a text; give the MLP's inputs as {option}"
             )
         with output.working(f"Running the model on {text.name}"):
-            return self._pretrained.mlp_inputs(self._layer, text.content, tokens).to(self.mlp.dtype)
+            x = self._pretrained.mlp_inputs(self._layer, text.content, tokens)
+        return rounded(x, self.mlp.dtype, f"the input of {self.name}")
 
     def quantized(self, scheme: str | None, calibration: Path | None) -> MLP:
         """The MLP in `scheme`. One that is in it already stays as it is."""
@@ -79,8 +80,7 @@ class SeededSource(Source):
         self._generator = torch.Generator().manual_seed(1)
 
     def inputs(self, text: Text, tokens: int, option: str) -> torch.Tensor:
-        x = torch.randn(tokens, self.mlp.hidden_size, generator=self._generator)
-        return x.to(self.mlp.dtype)
+        return random_input([tokens, self.mlp.hidden_size], self._generator).to(self.mlp.dtype)
 
 
 def is_engine(folder: Path) -> bool:
@@ -96,6 +96,10 @@ def refuse_engine(model: str) -> None:
 
 def scheme_name(mlp: MLP) -> str | None:
     return mlp.fc.scheme.name if mlp.fc.scheme else None
+
+
+def dtypes_of(mlp: MLP) -> list[torch.dtype]:
+    return [mlp.dtype, *(x.scheme.weight.dtype for x in mlp.named_linears().values() if x.scheme)]
 
 
 def describe(mlp: MLP) -> str:

@@ -15,9 +15,9 @@ from glulam.builder import build
 from glulam.cli import output
 from glulam.cli.build import write_engine
 from glulam.cli.execute import Outcome, execute, execute_on_ranks
-from glulam.cli.source import Source, describe, scheme_name
+from glulam.cli.source import Source, describe, dtypes_of, scheme_name
 from glulam.distributed import mpi
-from glulam.distributed.job import launched
+from glulam.distributed.job import has_other_ranks
 from glulam.distributed.launch import find_mpirun
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, EngineError, require
@@ -28,30 +28,40 @@ from glulam.runtime.storage.plan import serialize
 from glulam.testing.compare import limit_for, measure
 from glulam.transforms.shard import shard
 
+_MOST_STARTED = 64
+"""Each rank that is started here imports torch, which takes hundreds of megabytes."""
+
 
 class Trial:
     """Making one checks that the job can run here, before any model is fetched."""
 
     def __init__(self, ranks: int | None, backend: str, repeat: int) -> None:
-        self.ranks, self.repeat = ranks or mpi.mpi_world_size(), repeat
-        self.backend, gpu = choose_backend(backend), torch.cuda.is_available()
+        self.in_job, gpu = has_other_ranks(), torch.cuda.is_available()
+        self.ranks = ranks or (mpi.mpi_world_size() if self.in_job else 1)
+        self.backend, self.repeat = backend, repeat
         self.spare_tensorrt = backend == "auto" and not gpu and api.is_rtx()
         if self.backend == "tensorrt" and not gpu:
             raise EngineError(
                 "a TensorRT engine runs on a CUDA GPU, and torch finds none here; "
                 "leave out --backend, or make one to deploy with `glulam build`"
             )
-        if launched() and self.ranks != mpi.mpi_world_size():
+        if self.in_job and self.ranks != mpi.mpi_world_size():
             raise ArgumentError(
                 f"--tp is {self.ranks}, but mpirun started {mpi.mpi_world_size()} ranks; "
                 "leave out one of them"
             )
-        if self.ranks > 1 and not launched():
+        if self.ranks > 1 and not self.in_job:
+            if self.ranks > _MOST_STARTED:
+                raise ArgumentError(
+                    f"--tp starts at most {_MOST_STARTED} ranks on this host, not {self.ranks}; "
+                    "start a larger job with your own mpirun"
+                )
             require("mpi4py", "--tp")
             find_mpirun()
 
     def run(self, source: Source, mlp: MLP, x: torch.Tensor, as_json: bool) -> torch.Tensor:
         """Print how `mlp`, which was made from `source`, does on `x`, and return its result."""
+        self.backend = choose_backend(self.backend, dtypes_of(mlp))
         with torch.no_grad():
             expected = copy.deepcopy(source.mlp).double()(x.double())
         tokens = math.prod(x.shape[:-1])
@@ -92,7 +102,7 @@ class Trial:
         return y
 
     def _build_and_run(self, mlp: MLP, x: torch.Tensor, tokens: int) -> tuple[list[int], Outcome]:
-        if launched():
+        if self.in_job:
             sizes, engine = self._build_my_rank(mlp, self.backend, tokens)
             return sizes, execute(engine, x, self.repeat)
         with tempfile.TemporaryDirectory(prefix="glulam-run-") as temporary:
@@ -103,7 +113,7 @@ class Trial:
             return sizes, execute(load_engine(folder), x, self.repeat)
 
     def _spare_sizes(self, mlp: MLP, tokens: int) -> list[int]:
-        if launched():
+        if self.in_job:
             return self._build_my_rank(mlp, "tensorrt", tokens)[0]
         with tempfile.TemporaryDirectory(prefix="glulam-run-") as folder:
             return write_engine(Path(folder), mlp, self.ranks, "tensorrt", tokens, tokens)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ import glulam
 from glulam.checkpoint import save_checkpoint
 from glulam.cli import main, output
 from glulam.distributed.launch import local_launch
+from glulam.runtime.storage.config import digest
 from glulam.testing import assert_close
 
 GPU = torch.cuda.is_available()
@@ -30,7 +32,7 @@ def cli(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(glulam.__file__).parents[1]), prepend=os.pathsep)
 
     def run(line, status=0):
-        ended, printed = main(line.split()), capsys.readouterr()
+        ended, printed = main(shlex.split(line)), capsys.readouterr()
         assert ended == status, printed.err
         return printed
 
@@ -157,6 +159,18 @@ def test_bfloat16_goes_through_both_kinds_of_file(cli, case):
         ("run llama --tp 0", 2, "--tp"),
         ("build llama", 2, "--output-dir"),
         ("build llama -o new --gemm_plugin float16", 2, "see `glulam build --help`"),
+        ("build llama -o new --max-tokens 3000000000", 2, "2147483647"),
+        ("build llama -o new --opt-tokens 3000000000", 2, "2147483647"),
+        ("build llama -o new --tp 1025", 2, "1024"),
+        ("build llama -o new --workers 1000000000", 2, "1024"),
+        ("run llama --tp 65", 1, "at most 64 ranks on this host"),
+        ("run engine --tokens 2000000000", 1, "at most 1,048,576 tokens"),
+        ("run engine --repeat 10000001", 2, "--repeat"),
+        ("check llama --quant fp8 --tokens 3000000000", 2, "--tokens"),
+        ("bench --hidden 1000000000", 2, "--hidden"),
+        ("bench --tokens 1 --tokens 1000000000", 2, "--tokens"),
+        ("inspect ~no-such-user/engine", 1, "no folder"),
+        ("inspect 'two  spaces'", 1, "no folder two  spaces"),
         ("run llama --quant fp4", 1, "choose from fp8"),
         ("run llama --backend cuda", 1, "triton"),
         ("run llama --layer 7", 1, "no layer 7"),
@@ -190,6 +204,70 @@ def test_a_mistake_gives_one_line(cli, case, tmp_path, line, status, message):
     save_file({"a": torch.ones(1), "b": torch.ones(1)}, "two.safetensors")
     out, err = cli(line, status)
     assert not out and err.startswith("error: ") and err.count("\n") == 1 and message in err
+
+
+def test_a_number_that_the_dtype_cannot_hold_is_refused(cli, case):
+    x = np.load("x.npy")
+    x[1, 2, 3] = -1e5
+    np.save("large.npy", x)
+    np.save("vast.npy", x.astype(np.float64) * 1e35)
+    model = "llama --backend torch --dtype float16"
+    cli(f"build {model} -o engine")
+    for line in (
+        "run engine --input large.npy --output y.npy",
+        f"run {model} --input large.npy --output y.npy",
+        f"build {model} -o new --quant fp8 --calibration large.npy",
+    ):
+        assert "large.npy holds -100000, and float16 ends at 65504" in cli(line, status=1).err
+    assert "holds -1e+40" in cli("run llama --input vast.npy --backend torch", status=1).err
+    assert not Path("y.npy").exists() and not Path("new").exists()
+
+
+def test_a_models_own_inputs_that_float16_cannot_hold_are_refused(cli):
+    model = small_model()
+    model.model.layers[0].post_attention_layernorm.weight.data.fill_(1e6)
+    model.save_pretrained("model")
+    save_tokenizer("model")
+    assert "float16 ends at 65504" in cli("run model --dtype float16 --backend torch", 1).err
+
+
+def test_a_result_that_overflows_gets_a_remark(cli, case):
+    np.save("large.npy", np.sign(np.load("x.npy")) * 6e4)
+    line = "run llama --backend torch --dtype float16 --input"
+    assert "infinities or NaNs; float16" in cli(f"{line} large.npy").err
+    assert not cli(f"{line} x.npy").err
+
+
+def test_escape_codes_from_a_file_stay_text(cli, case):
+    code, shown = "\x1b]0;title\x07\x9b2J\u202e", r"\x1b]0;title\x07\x9b2J\u202e"
+    cli("build llama -o engine --backend torch")
+    config = json.loads(Path("engine/config.json").read_text())
+    del config["checksum"]
+    config["glulam_version"] = config["ranks"][0]["steps"][0][0] = code
+    Path("engine/config.json").write_text(json.dumps(config | {"checksum": digest(config)}))
+    assert cli("inspect engine").out.count(shown) == 2
+    assert cli("inspect engine --json").out.strip().isprintable()
+    Path("engine/config.json").write_text(json.dumps(config | {"format_version": 99}))
+    assert shown in cli("inspect engine", status=1).err
+
+
+@pytest.mark.parametrize("folder", ["my engine", "it's; $HOME", "-engine"])
+def test_the_printed_command_runs_as_it_is(cli, case, folder):
+    built = cli(f"build llama --output-dir={shlex.quote(folder)} --backend torch").out
+    assert folder in cli(built.partition("run it")[2].strip().removeprefix("glulam")).out
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(cli, case, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    cli("build ~/llama -o ~/engine --layer 1 --backend torch")
+    cli("build --checkpoint_dir=~/llama -o ~/fp8 --quant fp8 --calibration ~/x.npy --backend torch")
+    assert "checksums match" in cli("inspect ~/engine").out
+    assert "is an engine folder" in cli("check ~/engine --quant fp8", status=1).err
+    cli("run ~/engine --input=~/x.npy --output=~/y.npy")
+    assert_close(torch.from_numpy(np.load(tmp_path / "y.npy")), case)
+    assert not list(Path().iterdir())
 
 
 @pytest.mark.mpi
