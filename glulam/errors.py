@@ -55,11 +55,13 @@ def unknown(kind: str, value: object, known: Iterable[str]) -> ArgumentError:
     return ArgumentError(f"unknown {kind} {value!r}; choose from {', '.join(sorted(known))}")
 
 
-def positive(name: str, value: Any, most: int = 2**31 - 1) -> int:
-    """`value` as a positive int. It may be any kind of number that is whole, but no bool."""
+def whole_number(name: str, value: Any, most: int = 2**31 - 1, least: int = 1) -> int:
+    """`value` as an int within bounds. It may be any kind of number that is whole, but no bool."""
     fits = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (fits and 1 <= value <= most and value % 1 == 0):
-        raise ArgumentError(f"{name} must be a positive integer, not {value!r}; at most {most:,}")
+    if not (fits and least <= value <= most and value % 1 == 0):
+        kind = "a positive integer" if least == 1 else "an integer"
+        bounds = f"at least {least} and at most {most:,}"
+        raise ArgumentError(f"{name} must be {kind}, not {value!r}; {bounds}")
     return int(value)
 
 

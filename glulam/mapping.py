@@ -4,27 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral
 
-from glulam.errors import ArgumentError
+from glulam.errors import ArgumentError, whole_number
 
 __all__ = ["Mapping"]
 
 MOST_RANKS = 2**20
 _MOST_LAYERS = 2**20
-
-
-def whole_number(name: str, value: object, least: int, most: int) -> int:
-    """`value` as a plain int, if it is an integer of any type within these bounds."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise ArgumentError(
-            f"{name} must be an integer of at least {least} and at most {most:,}, not {value!r}"
-        )
-    return int(value)
 
 
 @dataclass(frozen=True)
@@ -44,7 +30,7 @@ class Mapping:
     def __post_init__(self) -> None:
         for field in fields(self):
             value, least = getattr(self, field.name), int(field.name != "rank")
-            value = whole_number(f"Mapping's {field.name}", value, least, MOST_RANKS)
+            value = whole_number(f"Mapping's {field.name}", value, MOST_RANKS, least)
             object.__setattr__(self, field.name, value)
         if self.world_size % (self.tp_size * self.pp_size):
             raise ArgumentError(
@@ -113,7 +99,7 @@ class Mapping:
 
     def pp_layers(self, num_layers: int) -> Sequence[int]:
         """The layers of this rank's pipeline stage. Earlier stages take the remainder."""
-        layers = whole_number("num_layers", num_layers, 0, _MOST_LAYERS)
+        layers = whole_number("num_layers", num_layers, _MOST_LAYERS, 0)
         share, extra = divmod(layers, self.pp_size)
         first = self.pp_rank * share + min(self.pp_rank, extra)
         return list(range(first, first + share + (self.pp_rank < extra)))

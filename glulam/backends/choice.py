@@ -33,15 +33,16 @@ def choose_backend(name: str, dtypes: Iterable[torch.dtype] = ()) -> str:
     if torch.version.hip:
         logger.info("backend: torch, as the others need an NVIDIA GPU")
         return "torch"
-    device = rank_device()
-    capability = torch.cuda.get_device_capability(device)
-    supported = all(capability >= _TENSORRT_NEEDS.get(dtype, capability) for dtype in dtypes)
-    if supported and api.installed_name() and runs_here():
-        chosen = "tensorrt"
-    else:
-        chosen = "triton" if installed("triton") else "torch"
-    logger.info("backend: %s on %s", chosen, torch.cuda.get_device_name(device))
+    chosen = "tensorrt" if tensorrt_runs(dtypes) else "triton" if installed("triton") else "torch"
+    logger.info("backend: %s on %s", chosen, torch.cuda.get_device_name(rank_device()))
     return chosen
+
+
+def tensorrt_runs(dtypes: Iterable[torch.dtype]) -> bool:
+    """Whether TensorRT can run a network of `dtypes` on this rank's GPU."""
+    capability = torch.cuda.get_device_capability(rank_device())
+    supported = all(capability >= _TENSORRT_NEEDS.get(dtype, capability) for dtype in dtypes)
+    return supported and bool(api.installed_name()) and runs_here()
 
 
 def interpreter_for(backend: str) -> type[Interpreter]:

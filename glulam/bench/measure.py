@@ -12,8 +12,7 @@ from functools import partial
 import torch
 
 from glulam import logger
-from glulam.backends.tensorrt import api
-from glulam.backends.tensorrt.build import runs_here
+from glulam.backends.choice import tensorrt_runs
 from glulam.bench.cases import FLOAT, Block, Case, make_block
 from glulam.bench.peers import peer_weights, peers_for
 from glulam.bench.timing import Card, Replay, copies_past_l2, time_in_turns
@@ -55,10 +54,9 @@ def _contenders(
 ) -> dict[str, list[Callable[[torch.Tensor], torch.Tensor]]]:
     """For each contender, one function for each copy of the weights."""
     found: dict[str, list[Callable[[torch.Tensor], torch.Tensor]]] = {}
+    dtypes = {parameter.dtype for parameter in block.layer.parameters()}
     for backend in OURS:
-        if backend in skip or (
-            backend == "tensorrt" and not (api.installed_name() and runs_here())
-        ):
+        if backend in skip or (backend == "tensorrt" and not tensorrt_runs(dtypes)):
             continue
         first = build(block.layer, max(case.tokens), backend)
         found[backend] = [first, *(_another(first, block) for _ in range(copies - 1))]

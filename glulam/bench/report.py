@@ -34,7 +34,7 @@ class Run:
         try:
             data = json.loads(path.read_text(encoding="utf-8-sig"))
             return Run(data["versions"], Card(**data["card"]), [Cell(**c) for c in data["cells"]])
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ArgumentError(f"{path} is not what `glulam bench --output` writes") from error
 
     def by_case(self) -> dict[Case, list[Cell]]:

@@ -13,7 +13,7 @@ from glulam.builder.examples import Example
 from glulam.builder.networks import Builder
 from glulam.builder.verify import verify
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
-from glulam.errors import ArgumentError, positive
+from glulam.errors import ArgumentError, whole_number
 from glulam.functional.tensor import Tensor, constant
 from glulam.graph.network import Network, net_guard
 from glulam.graph.passes.tokens import is_tokenwise
@@ -44,9 +44,9 @@ def build(
     TensorRT tunes for `opt_tokens`. If the module treats each token alone, the engine takes any
     leading shape and any number of tokens.
     """
-    max_tokens = positive("max_tokens", max_tokens)
+    max_tokens = whole_number("max_tokens", max_tokens)
     opt_tokens = min(max_tokens, 128) if opt_tokens is None else opt_tokens
-    if (opt_tokens := positive("opt_tokens", opt_tokens)) > max_tokens:
+    if (opt_tokens := whole_number("opt_tokens", opt_tokens)) > max_tokens:
         raise ArgumentError(
             f"build needs opt_tokens <= max_tokens, not {opt_tokens} and {max_tokens}"
         )

@@ -13,8 +13,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from glulam.distributed import job
-from glulam.errors import DependencyError
-from glulam.mapping import whole_number
+from glulam.errors import DependencyError, whole_number
 
 _MOST_RANKS = 4096
 
@@ -57,7 +56,7 @@ def local_launch(ranks: int, command: Sequence[str | os.PathLike[str]]) -> Launc
     Ranks may outnumber cores and run as root. None is bound to a core, and each gets its share of
     threads. Settings that the caller's environment already has are kept.
     """
-    ranks = whole_number("the number of ranks on one host", ranks, 1, _MOST_RANKS)
+    ranks = whole_number("the number of ranks on one host", ranks, _MOST_RANKS)
     # os.environ lacks what MPI's start added to the real environment, which would mislead mpirun.
     inherited = {name: value for name, value in os.environ.items() if name != job.TORCHRUN}
     if job.has_mpi_variables():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from glulam.errors import ArgumentError, positive, unknown
+from glulam.errors import ArgumentError, unknown, whole_number
 
 LAYOUTS = ("gate_first", "gate_second")
 
@@ -20,7 +20,7 @@ class GateLayout:
 
     def __post_init__(self) -> None:
         if self.interleave is not None:
-            size = positive("glu_interleave_size", self.interleave)
+            size = whole_number("glu_interleave_size", self.interleave)
             object.__setattr__(self, "interleave", size)
 
     @staticmethod

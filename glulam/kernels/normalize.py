@@ -100,7 +100,7 @@ class Norm:
             if scale is None:
                 scale = x.new_empty(format.scale_shape(x.shape), dtype=format.scale_dtype)
                 stored, block = [*stored, scale], format.columns or columns
-            job = Job(stored[2], scale, None, width, tl.constexpr(True), tl.constexpr(True))
+            job = Job(stored[2], scale, (), width, tl.constexpr(True), tl.constexpr(True))
         if x.numel():
             weights = _matrices(operands[count:])
             tile = Tile(max(1, 512 // columns), columns, min(max(columns // 512, 2), 16))

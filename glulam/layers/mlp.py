@@ -11,7 +11,7 @@ import torch
 
 from glulam.distributed.split import Split
 from glulam.dtypes import DTypeLike
-from glulam.errors import ArgumentError, positive
+from glulam.errors import ArgumentError, whole_number
 from glulam.formula.gates import GateLayout
 from glulam.functional.collectives import check_workspace
 from glulam.functional.registry import find_activation, unpack
@@ -67,8 +67,8 @@ class MLP(Module):
             raise ArgumentError(
                 f"act_params must map names to values, not be {act_params!r}"
             ) from None
-        hidden_size = positive("hidden_size", hidden_size, MOST_FEATURES)
-        ffn_hidden_size = positive("ffn_hidden_size", ffn_hidden_size, MOST_FEATURES // 2)
+        hidden_size = whole_number("hidden_size", hidden_size, MOST_FEATURES)
+        ffn_hidden_size = whole_number("ffn_hidden_size", ffn_hidden_size, MOST_FEATURES // 2)
         self.hidden_size = self.in_features = hidden_size
         self.ffn_hidden_size = ffn_hidden_size
         activation = find_activation(hidden_act)

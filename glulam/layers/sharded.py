@@ -13,7 +13,7 @@ from glulam.backward_guard import without_gradient
 from glulam.distributed import mpi
 from glulam.distributed.split import Split
 from glulam.dtypes import FLOATS, DTypeLike, as_float_dtype, dtype_name
-from glulam.errors import ArgumentError, positive
+from glulam.errors import ArgumentError, whole_number
 from glulam.functional.collectives import as_group
 from glulam.functional.products import product
 from glulam.functional.quantized import quantize_to
@@ -64,9 +64,9 @@ class ShardedLinear(Module):
         quant_mode: SchemeLike,
     ) -> None:
         super().__init__()
-        in_features = positive("in_features", in_features, MOST_FEATURES)
-        out_features = positive("out_features", out_features, MOST_FEATURES)
-        tp_size = positive("tp_size", tp_size, MOST_FEATURES)
+        in_features = whole_number("in_features", in_features, MOST_FEATURES)
+        out_features = whole_number("out_features", out_features, MOST_FEATURES)
+        tp_size = whole_number("tp_size", tp_size, MOST_FEATURES)
         if in_features * out_features > MOST_WEIGHTS:
             raise ArgumentError(
                 f"a weight of {out_features:,} x {in_features:,} is above 2**36 values"

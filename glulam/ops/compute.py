@@ -104,8 +104,8 @@ def is_transformed() -> bool:
 
 
 def _has_kernel(device: torch.device, *dtypes: torch.dtype) -> bool:
-    """Kernels compute in float32, and Triton converts FP8 only on Ada and later."""
-    if device.type != "cuda" or torch.float64 in dtypes:
+    """Kernels compute in float32 on NVIDIA GPUs, and convert FP8 only on Ada and later."""
+    if device.type != "cuda" or torch.version.hip or torch.float64 in dtypes:
         return False
     return FP8 not in dtypes or _kernels("target").target_of(device).capability >= (8, 9)
 

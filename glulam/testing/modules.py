@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from glulam import logger
+from glulam.backends.choice import tensorrt_runs
 from glulam.backends.tensorrt import api
-from glulam.backends.tensorrt.build import runs_here
 from glulam.builder import build
 from glulam.dtypes import FLOATS, FP8, as_tensor
 from glulam.errors import ArgumentError, installed
@@ -83,7 +83,8 @@ def _available(dtype: torch.dtype, schemes: set[Scheme]) -> Iterator[str]:
                 yield "triton"
         elif dtype != torch.bfloat16 and all(s.weight.dtype != FP8 for s in schemes):
             yield "triton"  # the interpreter rounds bfloat16 and FP8 wrongly
-    if api.installed_name() and (runs_here() if gpu else api.is_rtx()):
+    dtypes = dtype, *(scheme.weight.dtype for scheme in schemes)
+    if tensorrt_runs(dtypes) if gpu else api.installed_name() and api.is_rtx():
         yield "tensorrt"
 
 

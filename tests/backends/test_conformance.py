@@ -166,12 +166,13 @@ def test_proj_in_another_scheme_than_fc(backend, dtype, scheme, first, second):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton", "tensorrt"])
 @pytest.mark.parametrize("scheme", ["mxfp8", "fp8_block"])
-def test_no_padding_row_reaches_a_real_one(scheme, backend):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_no_padding_row_reaches_a_real_one(dtype, scheme, backend):
     """129 tokens are padded to 192, with whatever an earlier call has left in the other rows."""
-    mlp, x = GatedMLP(1152, 2176, "silu", dtype="float16"), normal(192, 1152, dtype="float16")
+    mlp, x = GatedMLP(1152, 2176, "silu", dtype=dtype), normal(192, 1152, dtype=dtype)
     layer = glulam.quantize_model(mlp, scheme)
     engine, expected = engine_for(layer, backend, max_tokens=2048), layer(x[:129])
     for left in (None, 0.0, 1e-6, torch.nan):
         if left is not None:
             engine(torch.cat([x[:129], left * x[129:]]))
-        assert relative_error(engine(x[:129]), expected) < quantization_limit("float16", scheme)
+        assert relative_error(engine(x[:129]), expected) < quantization_limit(dtype, scheme)

@@ -37,6 +37,12 @@ def test_a_saved_run_is_shown_against_its_best_peer_and_drawn(tmp_path, capsys):
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_file_that_is_no_run_is_refused(tmp_path, capsys):
+    (tmp_path / "run.json").write_text("[" * 100_000)
+    assert main(["bench", "--show", str(tmp_path / "run.json")]) == 1
+    assert "is not what `glulam bench --output` writes" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("option", ["--scheme", "--suite", "--skip"])
 def test_an_unknown_name_is_refused(option, capsys):
     assert main(["bench", option, "fp4"]) == 1

@@ -76,7 +76,7 @@ def test_groups_are_consecutive_ranks():
         ({"world_size": 3, "tp_size": 2}, "multiple of tp_size=2"),
         ({"world_size": 2, "rank": 2}, "below world_size=2"),
         ({"tp_size": 0}, "at least 1"),
-        ({"rank": 0.0}, "integer"),
+        ({"rank": 0.5}, "integer"),
         ({"tp_size": True}, "integer"),
         ({"world_size": 10**9, "tp_size": 10**9}, "world_size .* at most 1,048,576"),
         ({"pp_size": 10**9}, "pp_size .* at most 1,048,576"),

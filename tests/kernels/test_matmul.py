@@ -79,6 +79,20 @@ def test_a_residual_compiles_into_the_hopper_kernel():
     assert names.count("hopper_matmul") == 8
 
 
+def launch_norms():
+    x = torch.randn(4, 200).bfloat16()
+    for scheme in (None, *SCHEMES):
+        module = Function(
+            lambda x, f: f(fn.rms_norm(x + x * x, 200)), ColumnLinear(200, 16, dtype="bfloat16")
+        )
+        glulam.build(quantized(module, scheme, x), backend="triton", example=x)(x)
+
+
+def test_a_norm_compiles_with_each_schemes_quantization():
+    names = [kernel["name"] for kernel in compile_launches(launch_norms)]
+    assert names.count("_normalize") == 1 + len(SCHEMES)
+
+
 def other_gpus_tile(problem, tokens, _, choose=tiles.choose_tile):
     return choose(problem, tokens, Target((HOPPER[0] + 3, 0), 48))
 

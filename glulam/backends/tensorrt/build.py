@@ -20,6 +20,7 @@ from glulam.errors import ArgumentError, EngineError, GlulamError
 from glulam.graph.network import Network
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port, read_dim_range
+from glulam.quantization.formats import MXFP8
 
 
 def translator_into(network: Network, trt_network: Any) -> Translator:
@@ -135,7 +136,7 @@ def _layers(node: Node) -> str:
     format = node.attrs.get("format") or node.attrs.get("x_format")
     composed = format is not None and format.rows == 1 and not format.exponent_scale
     if node.op == "quantize":
-        if composed:
+        if composed or (format == MXFP8 and node.operands[0].dtype == torch.float16):
             return "TensorRT, composed: maximum, divide, Q"
         return "TensorRT dynamic Q" if format and format.exponent_scale else "TensorRT Q"
     if node.op == "linear" and node.attrs["weight_format"]:

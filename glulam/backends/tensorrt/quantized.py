@@ -8,7 +8,7 @@ import torch
 
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.layers import ITensor, Layers
-from glulam.quantization.formats import SMALLEST_MAXIMUM, Format
+from glulam.quantization.formats import MXFP8, SMALLEST_MAXIMUM, Format
 
 UNIT = 2.0**-8
 """The Q/DQ scale of codes whose real scale is applied apart. At 1, float16 sums would overflow."""
@@ -34,7 +34,10 @@ class QuantizedLayers(Layers):
         return self.resize_last(x, x.shape[-1] // block, block)
 
     def scale_for(self, x: ITensor, format: Format) -> ITensor:
-        """Dynamic scales for rows, or blocks of rows. A NaN gives its block an infinite one."""
+        """Dynamic scales for rows, or blocks of rows. A NaN gives its block an infinite one.
+
+        E8M0 scales come as the float32 numbers that they stand for.
+        """
         x = self.cast(x, torch.float32)
         magnitude = self.select(self.unary("ISNAN", x), math.inf, self.unary("ABS", x))
         if format.columns:
@@ -42,14 +45,22 @@ class QuantizedLayers(Layers):
         last = 1 << (len(magnitude.shape) - 1)
         reduce = self.trt.ReduceOperation.MAX
         maximum = self.output("add_reduce", magnitude, reduce, last, not format.columns)
-        return self.binary("DIV", self.binary("MAX", maximum, SMALLEST_MAXIMUM), format.largest)
+        maximum = self.binary("MAX", maximum, SMALLEST_MAXIMUM)
+        if not format.exponent_scale:
+            return self.binary("DIV", maximum, format.largest)
+        nearest = self._power_of_two(self.binary("DIV", maximum, format.largest), "ROUND")
+        too_small = self.binary("GREATER", maximum, self.binary("PROD", nearest, format.largest))
+        return self.select(too_small, self.binary("PROD", nearest, 2.0), nearest)
+
+    def _power_of_two(self, x: ITensor, rounding: str) -> ITensor:
+        exponent = self.binary("PROD", self.unary("LOG", x), math.log2(math.e))
+        return self.binary("POW", 2.0, self.unary(rounding, exponent))
 
     def power_of_two_above(self, x: ITensor) -> ITensor:
         """For each row, the least that is at least 1 and its largest magnitude, as float32."""
         magnitude = self.unary("ABS", self.cast(x, torch.float32))
         maximum = self.binary("MAX", self.reduce("MAX", magnitude, [len(x.shape) - 1]), 1.0)
-        exponent = self.binary("PROD", self.unary("LOG", maximum), math.log2(math.e))
-        return self.binary("POW", 2.0, self.unary("CEIL", exponent))
+        return self._power_of_two(maximum, "CEIL")
 
     def rescale(self, op: str, x: ITensor, scale: ITensor, format: Format) -> ITensor:
         """float32 `x` times ("PROD") or over ("DIV") the scale of its block, in `UNIT`s."""
@@ -80,8 +91,18 @@ class QuantizedLayers(Layers):
         largest = self.output("add_reduce", scales, self.trt.ReduceOperation.MAX, axes, False)
         return self.select(self.binary("EQUAL", largest, -1.0), 1.0, UNIT)
 
+    def through(self, x: ITensor, scale: ITensor, format: Format, dtype: torch.dtype) -> ITensor:
+        """`x` quantized and dequantized."""
+        codes = self.encode(x, scale, format)
+        return self.cast(self.decode(codes, scale, format, self.number(UNIT)), dtype)
+
     def through_mxfp8(self, x: ITensor, dtype: torch.dtype) -> ITensor:
-        """A matrix quantized in blocks of 32 with E8M0 scales, and dequantized."""
+        """A matrix quantized in blocks of 32 with E8M0 scales, and dequantized.
+
+        On float16, TensorRT-RTX 1.6's own layer for that turns some rows into NaN.
+        """
+        if dtype == torch.float16:
+            return self.through(x, self.scale_for(x, MXFP8), MXFP8, dtype)
         api.need_layer(self.network, "add_dynamic_quantize", "MXFP8")
         types = self.trt.DataType
         layer = self.add("add_dynamic_quantize", x, 1, 32, types.FP8, types.E8M0)

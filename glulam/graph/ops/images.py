@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -67,7 +68,12 @@ def _convolution(
 ) -> torch.Tensor:
     """Only this form can keep float32 from TF32 without changing a setting of the process."""
     geometry: Any = stride, padding, dilation, transposed, (0, 0), groups
-    cudnn = {"benchmark": False, "deterministic": True, "cudnn_enabled": True, "allow_tf32": False}
+    cudnn: Any = {
+        "benchmark": False,
+        "deterministic": True,
+        "cudnn_enabled": True,
+        "allow_tf32": False,
+    }
     return torch._convolution(x, weight, bias, *geometry, **cudnn)
 
 

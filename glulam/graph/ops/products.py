@@ -75,11 +75,14 @@ def _linear_samples(draw: Draw) -> Iterator[Sample]:
     floats = {"x_format": None, "weight_format": None, "dtype": x.dtype}
     yield sample(x, weight, draw(16), None, None, **floats)
     yield sample(x, draw(N, 32), None, None, None, **floats)
-    yield sample(x, weight, None, None, None, **floats, wide=True)
+    # `wide` promises float32's range, not its precision: these sums are exact in 8 bits.
+    large, signs = 2.0**14 * x.sign(), weight.sign()
+    yield sample(large, signs, None, None, None, **floats, wide=True)
     x_scale, scale = format.scale_for(x), format.scale_for(weight)
     codes, weight_only = format.encode(weight, scale), floats | {"weight_format": format}
     yield sample(x, codes, None, None, scale, **weight_only)
-    yield sample(x, codes, None, None, scale, **weight_only, wide=True)
+    ones = torch.ones_like(scale)
+    yield sample(large, signs.to(codes.dtype), None, None, ones, **weight_only, wide=True)
     both = weight_only | {"x_format": format}
     yield sample(format.encode(x, x_scale), codes, draw(16), x_scale, scale, **both)
 

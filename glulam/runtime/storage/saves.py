@@ -17,7 +17,7 @@ from typing import NamedTuple, NoReturn, Protocol
 from glulam import logger, safe_folder
 from glulam.backends.program import Program
 from glulam.backends.tensorrt import api
-from glulam.distributed import mpi
+from glulam.distributed import job, mpi
 from glulam.errors import EngineError
 from glulam.mapping import Mapping
 from glulam.runtime.agreement import difference, traits
@@ -107,7 +107,8 @@ def saving(folder: safe_folder.PathLike) -> Iterator[PendingSave]:
 def save(engine: Savable, folder: safe_folder.PathLike) -> None:
     """Save one rank: with the others of a live job, or as one of a series from this process."""
     path, ranks = Path(folder).expanduser().resolve(), engine.mapping.world_size
-    if ranks > 1 and (engine.mapping.rank, ranks) == (mpi.mpi_rank(), mpi.mpi_world_size()):
+    place = mpi.mpi_rank(), mpi.mpi_world_size()
+    if ranks > 1 and job.launched() and (engine.mapping.rank, ranks) == place:
         _save_together(engine, path)
     else:
         with _saving_in_turn:

@@ -115,10 +115,9 @@ def _blockwise(
         scales = t.constant(scale, "blocks", padding, add.trt.DataType.E8M0)
         return add.through_mxfp8(x, dtype), add.dq(weight, scales, dtype, 1)
     x_scale, size = add.scale_for(x, x_format), format.rows or 1
-    a = add.decode(add.encode(x, x_scale, x_format), x_scale, x_format, add.number(UNIT))
     by_row = t.constant(scale, "rows", lambda s: s.repeat_interleave(size, 0)[:rows])
     b = add.decode(weight, by_row, format, add.late_unit(x_scale))
-    return add.cast(a, dtype), add.cast(b, dtype)
+    return add.through(x, x_scale, x_format, dtype), add.cast(b, dtype)
 
 
 def _padding(rows: int, columns: int, byte: int) -> Callable[[torch.Tensor], torch.Tensor]:
