@@ -141,7 +141,7 @@ def pow(left: Operand, right: Operand) -> Any:
     """Small whole powers and square roots of floats are formulas."""
     left, right = as_operand(left), as_operand(right)
     if isinstance(right, numbers.Real) and promoted(left, right) in FLOATS:
-        size, dtype = abs(float(right)), promoted(left, right)
+        size, dtype = math.fabs(right), promoted(left, right)
         if size in (0.5, 1, 2, 3, 4):
             power = (lambda x: x.sqrt()) if size < 1 else (lambda x: x ** int(size))
             return _formula(power if float(right) > 0 else lambda x: 1 / power(x), dtype, left)
@@ -178,6 +178,64 @@ def op_or(left: Operand, right: Operand) -> Any:
 
 def not_op(input: Value) -> Any:
     return apply("elementwise", input, kind="not")
+
+
+def _of_floats(x: Operand) -> Value:
+    """As in torch, a function of integers gives float32."""
+    return as_value(x, promoted(as_operand(x), 1.0))
+
+
+def sqrt(input: Operand) -> Any:
+    return pointwise(lambda x: x.sqrt(), _of_floats(input))
+
+
+def exp(input: Operand) -> Any:
+    return pointwise(lambda x: x.exp(), _of_floats(input))
+
+
+def log(input: Operand) -> Any:
+    return pointwise(lambda x: x.log(), _of_floats(input))
+
+
+def of_kind(kind: str, input: Operand) -> Any:
+    """One of the elementwise op's functions of floats."""
+    return apply("elementwise", _of_floats(input), kind=kind)
+
+
+def sin(input: Operand) -> Any:
+    return of_kind("sin", input)
+
+
+def cos(input: Operand) -> Any:
+    return of_kind("cos", input)
+
+
+def is_nan(input: Operand) -> Any:
+    return of_kind("isnan", input)
+
+
+def round(input: Value) -> Any:
+    """To the nearest whole number, and a tie to the even one."""
+    return of_kind("round", input) if input.dtype in FLOATS else input
+
+
+def abs(input: Value) -> Any:
+    if input.dtype in FLOATS:
+        return pointwise(lambda x: x.abs(), input)
+    return maximum(input, mul(input, -1)) if input.dtype.is_signed else input
+
+
+def clip(input: Value, alpha: Operand, beta: Operand) -> Any:
+    """`input`, raised to `alpha` and then lowered to `beta`. Either may be None."""
+    bounds = [x for x in (alpha, beta) if x is not None]
+    if bounds and input.dtype in FLOATS and all(isinstance(x, numbers.Real) for x in bounds):
+        return pointwise(lambda x: x.clamp(alpha, beta), input)
+    raised = input if alpha is None else maximum(input, alpha)
+    return raised if beta is None else minimum(raised, beta)
+
+
+def int_clip(input: Value, lower: int, upper: int) -> Any:
+    return clip(input, lower, upper)
 
 
 def where(condition: Operand, left: Operand, right: Operand) -> Any:

@@ -64,7 +64,7 @@ class Operators:
         return functional.not_op(self) if self.dtype == torch.bool else functional.sub(-1, self)
 
     def __abs__(self: Any) -> Any:
-        return functional.maximum(self, -self)
+        return functional.abs(self)
 
     def __bool__(self) -> bool:
         raise ArgumentError("a network's Tensor has no value yet, so code cannot branch on it")

@@ -88,9 +88,12 @@ class Size:
     __mul__ = __rmul__ = _whole(operator.mul)
     __sub__, __rsub__ = _whole(operator.sub), _whole(lambda a, b: b - a)
     __floordiv__, __rfloordiv__ = _whole(operator.floordiv), _whole(lambda a, b: b // a)
-    __mod__ = _whole(lambda a, b: a - a // b * b)
     __lt__, __le__ = _ordering(operator.lt), _ordering(operator.le)
     __gt__, __ge__ = _ordering(operator.gt), _ordering(operator.ge)
+
+    def __mod__(self, other: Any) -> Any:
+        rest = self - self // other * other
+        return _Remainder(rest.dim, self.network) if isinstance(rest, Size) else rest
 
     def __neg__(self) -> Any:
         return self * -1
@@ -105,6 +108,15 @@ class Size:
         if isinstance(other, numbers.Integral) and int(other) > 0:
             return math.prod([self] * int(other))
         return functional.pow(self, other)
+
+
+class _Remainder(Size):
+    """Code compares one to branch on its value, and never to tell that an axis is dynamic."""
+
+    __bool__, __hash__ = Size.__index__, Size.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
 
 
 def size_of(length: Length, network: Network) -> Any:

@@ -107,7 +107,7 @@ class Tensor(Operators):
 
     def view(self, shape: Any, *more: Any) -> Tensor:
         """`functional.view`, with the lengths in a list or, as in torch, one by one."""
-        if isinstance(shape, Sequence):
+        if isinstance(shape, Sequence) or len(getattr(shape, "shape", ())):
             return functional.view(self, shape, *more)
         return functional.view(self, [shape, *more], zero_is_placeholder=False)
 
@@ -224,3 +224,13 @@ def axis_of(x: Value, dim: int) -> int:
     if not -len(x.shape) <= dim < len(x.shape):
         raise ArgumentError(f"a tensor of shape {list(x.shape)} has no axis {dim}")
     return dim % len(x.shape)
+
+
+def axes_of(x: Value, dims: int | Sequence[int] | None) -> tuple[int, ...]:
+    """One axis or several, or all for None."""
+    if dims is None:
+        return tuple(range(len(x.shape)))
+    axes = tuple(axis_of(x, dim) for dim in (dims if isinstance(dims, Sequence) else [dims]))
+    if len(set(axes)) < len(axes):
+        raise ArgumentError(f"{dims} names an axis twice")
+    return axes

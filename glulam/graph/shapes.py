@@ -128,6 +128,13 @@ def greatest(a: Length, b: Length) -> Length:
     return a + b - least(a, b)
 
 
+def never_negative(length: Length) -> bool:
+    """True only if that is so for all inputs."""
+    factors = (f for term, _ in _terms(length) for f in term if not isinstance(f, str))
+    inner = all(never_negative(operand) for _, operands in factors for operand in operands)
+    return inner and all(count >= 0 for _, count in _terms(length))
+
+
 def _stretched(dim: Dim) -> Shape:
     match dim.terms:
         case (((("broadcast", tuple(parts)),), 1),):

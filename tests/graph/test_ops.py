@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 from support.backends import DTYPES, GPU, HERE
+from support.cases import assert_same
 
 import glulam
 from glulam.backends.tensorrt import api
@@ -17,7 +18,6 @@ from glulam.graph.ops import OPS, Op
 from glulam.graph.ops.record import SAMPLE_AXIS, N, define, no_axis
 from glulam.graph.shapes import Dim, Spec, bind, may_equal, spec_of
 from glulam.testing import run_on_ranks
-from glulam.testing.compare import ROUNDING, measure
 
 BUILT_IN = [name for name, op in OPS.items() if op.is_built_in]
 ACROSS_RANKS = [name for name in BUILT_IN if "group" in OPS[name].attributes]
@@ -79,15 +79,6 @@ def sized(value, ruler):
     if isinstance(value, Dim) and ruler.shape[0] == -1:
         return size_of(value, ruler.network)
     return bind(value, {"n": ruler.shape[0]})
-
-
-def assert_same(actual, expected):
-    for y, wanted in zip(actual, expected, strict=True):
-        assert spec_of(y) == spec_of(wanted)
-        if y.dtype in ROUNDING:
-            assert measure(y, wanted).within(ROUNDING[y.dtype])
-        else:
-            assert torch.equal(y.cpu().double(), wanted.double())
 
 
 def check(name, dtype, backend, dynamic, folder):

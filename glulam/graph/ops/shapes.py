@@ -82,6 +82,8 @@ def _length_rule(*, of: Length) -> Spec:
 
 
 def _arange_rule(*, length: Length) -> Spec:
+    if not isinstance(length, Dim) and length < 0:
+        raise ArgumentError(f"a range cannot end {-length} before its start")
     return Spec(torch.int64, (length,))
 
 

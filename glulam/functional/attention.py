@@ -1,0 +1,52 @@
+"""Attention and rotary embeddings, on tensors of [batch, heads, length, head size]."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from glulam.functional.elementwise import cast, where
+from glulam.functional.lengths import arange, beside
+from glulam.functional.shapes import expand_dims_like, unsqueeze
+from glulam.functional.size import length_of
+from glulam.functional.tensor import Value, apply
+
+
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Any:
+    """softmax(scale q k^T + mask) v. Neighbouring query heads share a key and a value head.
+
+    A bool `mask` says which keys are seen. If `causal`, no query sees a later key, where the last
+    query stands at the last key. A query that sees no key gives zeros.
+    """
+    if mask is not None and mask.dtype == torch.bool:
+        mask = where(mask, 0.0, -math.inf)
+    if causal and (mask is not None or length_of(q.shape[-2]) != length_of(k.shape[-2])):
+        mask, causal = where(causal_mask(q, k), 0.0 if mask is None else mask, -math.inf), False
+    mask = mask if mask is None else expand_dims_like(cast(mask, q.dtype), q)
+    scale = max(int(q.shape[-1]), 1) ** -0.5 if scale is None else scale
+    return apply("attention", q, k, v, mask, causal=causal, scale=float(scale))
+
+
+def causal_mask(q: Value, k: Value) -> Any:
+    """Bools [queries, keys] for the keys that are not later than a query."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    places = unsqueeze(beside(q, arange(keys - queries, keys, torch.int32)), 1)
+    return beside(q, arange(0, keys, torch.int32)) < places + 1
+
+
+def rotary(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Any:
+    """Turns the first 2n channels of each head, by float32 angles of [batch, length, n].
+
+    The pairs are neighbours if `interleaved`, and otherwise lie n apart.
+    """
+    return apply("rotary", x, cos, sin, interleaved=interleaved)
