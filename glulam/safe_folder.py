@@ -99,13 +99,22 @@ def staging(folder: Path, check: Callable[[Path], None]) -> Iterator[Path]:
                 shutil.rmtree(stage, ignore_errors=True)
 
 
-def publish(stage: Path, config: bytes, is_stale: Callable[[str], bool]) -> None:
-    """Make the files in `stage`, and `config`, the folder's. Then remove those that are stale."""
+def publish(
+    stage: Path,
+    config: bytes,
+    is_stale: Callable[[str], bool],
+    check: Callable[[Path], None] = lambda folder: None,
+) -> None:
+    """Make the files in `stage`, and `config`, the folder's. Then remove those that are stale.
+
+    `check` may still refuse. It sees the folder as it is replaced, with no other save in between.
+    """
     folder = stage.parent
     write_file(stage / CONFIG, [config])
     _sync(stage)
     with locked(folder, fcntl.LOCK_EX):
         _move_in(folder)  # what an interrupted save left
+        check(folder)
         stage.rename(folder / _INCOMING)
         _sync(folder)
         _move_in(folder)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from glulam.checkpoint.files import Config, section
+from glulam.checkpoint.config import Config, section
 from glulam.errors import CheckpointError
 
 ACTIVATIONS = {

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from glulam.checkpoint.config import MOST_BYTES, Config, parse_json
 from glulam.errors import ArgumentError, CheckpointError, require
 from glulam.safe_folder import CONFIG as CONFIG
-from glulam.safe_folder import current, locked
+from glulam.safe_folder import current, explained, locked
 
 Location: TypeAlias = str | os.PathLike[str]
-Config: TypeAlias = dict[str, Any]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PROBE_SECONDS = 10
@@ -27,10 +26,15 @@ class HubUnreachableError(CheckpointError):
 
 @contextmanager
 def naming(location: Location) -> Iterator[None]:
-    """Put the checkpoint's name in front of every complaint about it."""
+    """Put the checkpoint's name in front of every complaint about it.
+
+    A complaint may quote the files, so whatever a terminal would not show as text is escaped.
+    """
     try:
-        yield
+        with explained(CheckpointError, "read it"):
+            yield
     except CheckpointError as error:
+        error.args = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in error.args[0]),)
         error.layer = os.fspath(location)
         raise
 
@@ -42,22 +46,6 @@ def reading(location: Location) -> Iterator[Files]:
         files = Files(location)
         with locked(files.folder) if files.folder else nullcontext():
             yield files
-
-
-def size_in(config: Config, key: str) -> int | None:
-    """A config's positive whole number, if it is set."""
-    size = config.get(key)
-    if size is not None and (type(size) not in (int, float) or not size >= 1 or size % 1):
-        raise CheckpointError(f"{key} must be a positive whole number, not {size!r}")
-    return size and int(size)
-
-
-def section(config: Config, key: str) -> Config:
-    """An object inside a config; empty if it is unset."""
-    found = config.get(key, {})
-    if not isinstance(found, dict):
-        raise CheckpointError(f"{key} must be an object, not {found!r}")
-    return found
 
 
 class Files:
@@ -131,19 +119,12 @@ class Files:
         raise self.missing(name)
 
     def config(self, name: str = CONFIG) -> Config:
-        """A JSON object in any Unicode encoding. A key that is null counts as unset."""
-        try:
-            config = json.loads(self.path(name).read_bytes(), object_hook=_without_nulls)
-        except (OSError, UnicodeError, json.JSONDecodeError) as error:
-            raise CheckpointError(f"{name} cannot be read as JSON ({error})") from error
-        if not isinstance(config, dict):
-            raise CheckpointError(f"{name} must hold a JSON object, not a {type(config).__name__}")
-        return config
+        """The object in a JSON file."""
+        path = self.path(name)
+        if (size := path.stat().st_size) > MOST_BYTES:
+            raise CheckpointError(f"{name} has {size:,} bytes, and the limit is {MOST_BYTES:,}")
+        return parse_json(name, path.read_bytes())
 
 
 def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _without_nulls(config: Config) -> Config:
-    return {key: value for key, value in config.items() if value is not None}

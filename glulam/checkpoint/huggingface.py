@@ -7,8 +7,9 @@ from collections.abc import Iterable
 import torch
 
 from glulam.checkpoint.assemble import claim, finish
+from glulam.checkpoint.config import MOST_LAYERS, Config, flag_in, size_in
 from glulam.checkpoint.families import family_of, refuse_strangers, text_config
-from glulam.checkpoint.files import Config, Files, size_in
+from glulam.checkpoint.files import Files
 from glulam.checkpoint.quantized import MODELOPT_CONFIG, modelopt, quantization_of
 from glulam.checkpoint.tensors import Stored, Tensors
 from glulam.dtypes import DTYPES, FLOATS
@@ -24,6 +25,7 @@ class HuggingFaceCheckpoint:
 
     def __init__(self, files: Files, config: Config) -> None:
         self._config = text_config(config)
+        layers = size_in(self._config, "num_hidden_layers", MOST_LAYERS)
         self._family = family_of(self._config)
         self._hidden_act = self._family.hidden_act(self._config)
         self._quantization = quantization_of(self._config)
@@ -32,7 +34,7 @@ class HuggingFaceCheckpoint:
         if unexplained and files.find(MODELOPT_CONFIG):
             self._quantization = modelopt(files.config(MODELOPT_CONFIG))
         self._blocks = self._family.blocks(self._tensors)
-        self.layers = size_in(self._config, "num_hidden_layers") or max(self._blocks) + 1
+        self.layers = layers or max(self._blocks) + 1
 
     def read(self, layer: int, dtype: torch.dtype | None, mapping: Mapping | None) -> MLP:
         if layer not in self._blocks:
@@ -87,14 +89,11 @@ class HuggingFaceCheckpoint:
         proj = stored.get(f"{paths['proj']}.weight")
         if proj is None or len(proj.shape) != 2:
             raise CheckpointError(f"the matrix {paths['proj']}.weight is missing")
-        bias = config.get(family.bias, False) if isinstance(family.bias, str) else family.bias
-        if bias not in (True, False):
-            raise CheckpointError(f"{family.bias} must be true or false, not {bias!r}")
         return MLPConfig(
             size_in(config, family.hidden_key) or proj.shape[0],
             size_in(config, family.ffn_key) or proj.shape[1],
             self._hidden_act,
-            bool(bias),
+            flag_in(config, family.bias) if isinstance(family.bias, str) else family.bias,
             dtype or self._float_dtype(stored),
             schemes,
             family.options,

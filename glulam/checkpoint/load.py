@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from numbers import Real
+
+from glulam.checkpoint.config import MOST_RANKS, as_size
 from glulam.checkpoint.files import Files, Location, reading
 from glulam.checkpoint.huggingface import HuggingFaceCheckpoint
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
@@ -24,6 +27,7 @@ def load_mlp(
     kept = None if dtype is None else as_float_dtype(dtype)
     if not isinstance(mapping, Mapping | None):
         raise ArgumentError(f"mapping must be a glulam.Mapping, not {mapping!r}")
+    as_size("tp_size", mapping.tp_size if mapping else 1, MOST_RANKS, ArgumentError)
     with reading(model) as files:
         checkpoint = open_checkpoint(files)
         return checkpoint.read(check_layer(layer, checkpoint.layers), kept, mapping)
@@ -38,7 +42,7 @@ def open_checkpoint(files: Files) -> HuggingFaceCheckpoint | TensorRTLLMCheckpoi
 
 
 def check_layer(layer: int, layers: int) -> int:
-    if not hasattr(layer, "__index__") or not 0 <= layer < layers:
+    if not (hasattr(layer, "__index__") or isinstance(layer, Real)) or layer not in range(layers):
         raise CheckpointError(
             f"there is no layer {layer!r}; it has {layers}, so choose from 0 to {layers - 1}"
         )

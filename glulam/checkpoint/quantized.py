@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from glulam.checkpoint.files import Config, section
+from glulam.checkpoint.config import Config, section
 from glulam.errors import CheckpointError
 from glulam.quantization.schemes import SCHEMES, Scheme
 from glulam.transforms.quantize import matches

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -13,26 +13,19 @@ from typing import Any
 import torch
 
 from glulam import logger, safe_folder
-from glulam._version import __version__
-from glulam.checkpoint.files import CONFIG, Config, Files, Location, naming, reading
+from glulam.checkpoint.config import MOST_RANKS, Config, as_size, parse_json
+from glulam.checkpoint.files import CONFIG, Files, Location, naming, reading
 from glulam.checkpoint.load import open_checkpoint
-from glulam.checkpoint.tensorrt_llm import (
-    OPTIONS,
-    PRODUCER,
-    TensorRTLLMCheckpoint,
-    algo_of,
-    block_of,
-    is_ours,
-    names_of,
-    rank_file,
-)
+from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint, is_ours
+from glulam.checkpoint.writing import config_of, encoded, write_rank
 from glulam.distributed import mpi
-from glulam.dtypes import dtype_name
-from glulam.errors import ArgumentError, CheckpointError, require
+from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
 from glulam.transforms.copying import layers_with
 from glulam.transforms.shard import shard
+
+_is_rank_file = safe_folder.ranks_from(0, "safetensors")
 
 
 def save_checkpoint(
@@ -46,27 +39,29 @@ def save_checkpoint(
     changes in one step, so a save that fails or is killed leaves what was there.
     """
     target = Path(folder).expanduser()
-    if target.exists() and not target.is_dir():
-        raise ArgumentError(f"{target} is a file; choose a folder")
-    size = Mapping(tp_size=tp_size, world_size=tp_size).tp_size if tp_size is not None else 1
+    with _explained(target):
+        if target.exists() and not target.is_dir():
+            raise ArgumentError(f"{target} is a file; choose a folder")
+    size = 1 if tp_size is None else as_size("tp_size", tp_size, MOST_RANKS, ArgumentError)
     ranks = [Mapping(size, rank, tp_size=size) for rank in range(size)]
     if isinstance(model, str | os.PathLike):
         _convert(model, target, ranks)
         return
     mlps = _mlps_of(model)
-    _config(mlps)  # so that a refusal leaves no empty folder
+    config = config_of(mlps)
     if mlps[0].tp_size == 1:
+        config["mapping"] |= {"world_size": size, "tp_size": size}
         with _staging(target) as stage:
             for rank in ranks:
-                config = _write(stage, rank.rank, [shard(x, rank) if size > 1 else x for x in mlps])
-            _publish(stage, config)
+                _write(stage, rank.rank, [shard(x, rank) if size > 1 else x for x in mlps], config)
+            _replace(stage, config)
     elif tp_size not in (None, mlps[0].tp_size):
         raise ArgumentError(
             f"these MLPs are one of {mlps[0].tp_size} shards, not of tp_size={tp_size}; "
             "save them as they are, then pass that folder as the model"
         )
     else:
-        _save_own_part(target, mlps)
+        _save_own_part(target, mlps, config)
 
 
 def _convert(model: Location, target: Path, ranks: list[Mapping]) -> None:
@@ -79,19 +74,22 @@ def _convert(model: Location, target: Path, ranks: list[Mapping]) -> None:
             source = open_checkpoint(files)
             for rank in ranks:
                 mlps = [source.read(layer, None, rank) for layer in range(source.layers)]
-                config = _write(stage, rank.rank, mlps)
-        _publish(stage, config)
+                _write(stage, rank.rank, mlps, config := config_of(mlps))
+        _replace(stage, config)
     if isinstance(source, TensorRTLLMCheckpoint) and not source.is_ours:
         logger.warning("%s has the MLPs of %s, and none of its other tensors", target, model)
 
 
 def _mlps_of(model: Any) -> list[MLP]:
-    """In a list, a layer that is there twice is two layers."""
+    """A layer that is twice in a list is two layers. One that has a second name is not."""
     mlps: list[Any] = []
     for item in model if isinstance(model, list | tuple) else [model]:
         linears = layers_with("quantize_", item, "save")
-        modules = item.named_modules(remove_duplicate=False)
-        found = [module for _, module in modules if hasattr(module, "as_config")]
+        found, homes = [], dict[Any, str]()
+        for path, module in item.named_modules(remove_duplicate=False):
+            home = re.sub(r"\b\d+\b", "", path)
+            if hasattr(module, "as_config") and homes.setdefault(module, home) == home:
+                found.append(module)
         inside = {linear for mlp in found for linear in mlp.named_linears().values()}
         for path in (path for path, linear in linears.items() if linear not in inside):
             raise ArgumentError(f"{path or 'a linear'} is not in an MLP, so it has no place")
@@ -101,37 +99,53 @@ def _mlps_of(model: Any) -> list[MLP]:
     return mlps
 
 
-def _save_own_part(target: Path, mlps: list[MLP]) -> None:
-    mapping, group = mlps[0].proj.mapping, tuple(mlps[0].tp_group or ())
+def _save_own_part(target: Path, mlps: list[MLP], config: Config) -> None:
+    group = tuple(mlps[0].tp_group or ())
     live = mpi.mpi_rank() in group and max(group) < mpi.mpi_world_size()
-    if mapping is None and not live:
+    mappings = [mlp.proj.mapping for mlp in mlps]
+    if not (any(mappings) or live):
         raise ArgumentError("cannot tell which rank these shards are for; make them with shard()")
-    rank = mapping.tp_rank if mapping else group.index(mpi.mpi_rank())
+    ranks = {x.tp_rank for x in mappings if x} or {group.index(mpi.mpi_rank())}
+    if len(ranks) > 1:
+        raise ArgumentError(
+            f"these MLPs are parts for the ranks {sorted(ranks)}; save each rank's in its own call"
+        )
     if live:
-        _save_together(target, mlps, rank, group)
+        _save_together(target, ranks.pop(), mlps, config, group)
         return
     with _staging(target) as stage:
-        config, older = _write(stage, rank, mlps), safe_folder.current(target, CONFIG)
-        another = older.exists() and older.read_bytes() != _encoded(config)
-        if another or safe_folder.current(target, rank_file(rank)).exists():
-            raise ArgumentError(
-                f"{target} holds a checkpoint, whose other ranks would be mixed with this one; "
-                "choose an empty folder, or save the whole MLPs with tp_size"
-            )
-        _publish(stage, config)
+        _write(stage, ranks.pop(), mlps, config)
+        _add(stage, config)
 
 
-def _save_together(target: Path, mlps: list[MLP], rank: int, group: tuple[int, ...]) -> None:
-    """Ranks that see the same folder write into the stage of the first of them."""
-    together = partial(mpi.together, group, "save_checkpoint")
+def _save_together(
+    target: Path, rank: int, mlps: list[MLP], config: Config, group: tuple[int, ...]
+) -> None:
+    """Ranks that see the same folder write into the stage of the first of them.
+
+    The others make none: where locks do not reach across hosts, they would take that one for
+    abandoned.
+    """
+    together, me = partial(mpi.together, group, "save_checkpoint"), group.index(mpi.mpi_rank())
+    configs = together(lambda: _content(config))
+    if any(other != configs[0] for other in configs):
+        raise ArgumentError("the ranks hold parts of different models, so nothing was saved")
     with ExitStack() as stack:
-        names = together(lambda: stack.enter_context(_staging(target)).name)
-        stage = next(target / name for name in names if (target / name).is_dir())
-        configs = together(lambda: _write(stage, rank, mlps))
-        if any(config != configs[0] for config in configs):
-            raise ArgumentError("the ranks hold parts of different models, so nothing was saved")
-        leads = stage.name == names[group.index(mpi.mpi_rank())]
-        together(lambda: _publish(stage, configs[0]) if leads else None)
+
+        def new_stage(wanted: bool) -> str:
+            return stack.enter_context(_staging(target)).name if wanted else ""
+
+        seen: dict[int, Path] = {}
+        for turn in range(len(group)):
+            name = together(partial(new_stage, turn == me and not seen))[turn]
+            if name and (target / name).is_dir():
+                seen[turn] = target / name
+        stage = seen[min(seen)]
+        places = together(lambda: (rank, stage.name))
+        writes = places.index(places[me]) == me  # several processes may bring the same rank
+        together(lambda: _write(stage, rank, mlps, config) if writes else None)
+        publish = _replace if len(dict(places)) == len(group) else _add
+        together(lambda: publish(stage, config) if me in seen else None)
 
 
 @contextmanager
@@ -150,87 +164,52 @@ def _check_is_ours(target: Path) -> None:
             raise CheckpointError("this folder holds another model; choose an empty one")
 
 
-def _write(stage: Path, rank: int, mlps: list[MLP]) -> Config:
-    """Write one rank's file, and give the config that goes with it."""
-    config, tensors, seen = _config(mlps), {}, set()
-    for layer, mlp in enumerate(mlps):
-        for name, linear in mlp.named_linears().items():
-            names = names_of(f"{block_of(layer)}.{name}", linear.scheme)
-            for key, data in linear.stored_tensors().items():
-                data = data.flatten() if names[key].endswith("per_channel_scale") else data
-                shared = data.untyped_storage() in seen  # safetensors refuses shared memory
-                seen.add(data.untyped_storage())
-                tensors[names[key]] = data.to("cpu", copy=shared).contiguous()
-    safetensors, path = (
-        require("safetensors.torch", "writing a checkpoint"),
-        stage / rank_file(rank),
-    )
+def _write(stage: Path, rank: int, mlps: list[MLP], config: Config) -> None:
     with _explained(stage.parent):
-        path.touch()
-        mode = path.stat().st_mode  # safetensors would make the file private, whatever the umask
-        try:
-            safetensors.save_file(tensors, path)
-        except require("safetensors", "writing a checkpoint").SafetensorError as error:
-            raise OSError(error) from error
-        path.chmod(mode)
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    return config
+        write_rank(stage, rank, mlps, config)
 
 
-def _encoded(config: Config) -> bytes:
-    return f"{json.dumps(config, indent=2)}\n".encode()
+def _replace(stage: Path, config: Config) -> None:
+    """Make the ranks in `stage` the folder's only ones.
 
-
-def _publish(stage: Path, config: Config) -> None:
-    stale = safe_folder.ranks_from(config["mapping"]["tp_size"], "safetensors")
+    Empty files take the others' places, so that no older rank is read with these if the save is
+    killed before it has removed them.
+    """
     with _explained(stage.parent):
-        safe_folder.publish(stage, _encoded(config), stale)
+        written = _rank_files(stage)
+
+        def blank_out_the_others(target: Path) -> None:
+            _check_is_ours(target)
+            for name in _rank_files(target) - written:
+                (stage / name).touch()
+
+        def is_stale(name: str) -> bool:
+            return _is_rank_file(name) and name not in written
+
+        safe_folder.publish(stage, encoded(config), is_stale, blank_out_the_others)
 
 
-def _config(mlps: list[MLP]) -> Config:
-    shared = _settings(mlps[0])
-    for layer, mlp in enumerate(mlps):
-        for key, value in _settings(mlp).items():
-            if value != shared[key]:
-                raise ArgumentError(
-                    f"a checkpoint has one {key}, but layer 0 has {shared[key]} and "
-                    f"layer {layer} has {value}; save them apart"
-                )
-    schemes = {
-        f"{block_of(layer)}.{name}": linear.scheme
-        for layer, mlp in enumerate(mlps)
-        for name, linear in mlp.named_linears().items()
-    }
-    used = {scheme.name: scheme for scheme in schemes.values() if scheme}
-    if len(used) > 1:
-        raise ArgumentError(
-            f"a checkpoint has one scheme, not {sorted(used)}; save the layers apart"
-        )
-    excluded = [path for path, scheme in schemes.items() if used and scheme is None]
-    return {
-        "producer": {"name": PRODUCER, "version": __version__},
-        **shared,
-        "num_hidden_layers": len(mlps),
-        "quantization": {
-            "quant_algo": algo_of(*used.values()) if used else None,
-            "exclude_modules": excluded or None,
-        },
-    }
+def _add(stage: Path, config: Config) -> None:
+    """Add the ranks in `stage` to those of the same checkpoint that were saved before."""
+
+    def check(target: Path) -> None:
+        _check_is_ours(target)
+        files, older = Files(target), _rank_files(target)
+        same = _content(files.config()) == _content(config) if files.find(CONFIG) else not older
+        if not same or older & _rank_files(stage):
+            raise ArgumentError(
+                f"{target} holds a checkpoint, whose other ranks would be mixed with this one; "
+                "choose an empty folder, or save the whole MLPs with tp_size"
+            )
+
+    with _explained(stage.parent):
+        safe_folder.publish(stage, encoded(config), lambda name: False, check)
 
 
-def _settings(mlp: MLP) -> Config:
-    described = mlp.as_config()
-    options = dict(described.options)
-    if "act_params" in options:  # as pairs, since a key that is null would be read as unset
-        options["act_params"] = sorted(options["act_params"].items())
-    return {
-        "architecture": "GatedMLP" if "gate" in described.schemes else "MLP",
-        "dtype": dtype_name(described.dtype),
-        "hidden_size": described.hidden_size,
-        "intermediate_size": described.ffn_hidden_size,
-        "hidden_act": described.hidden_act,
-        "mlp_bias": described.bias,
-        OPTIONS: options,
-        "mapping": {"world_size": mlp.tp_size, "tp_size": mlp.tp_size, "pp_size": 1},
-    }
+def _rank_files(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if _is_rank_file(path.name)}
+
+
+def _content(config: Config) -> Config:
+    """What a config says of the model, whichever version wrote it and however it is laid out."""
+    return parse_json(CONFIG, encoded(config | {"producer": None}))

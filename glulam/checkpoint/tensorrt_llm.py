@@ -8,13 +8,14 @@ from dataclasses import replace
 import torch
 
 from glulam.checkpoint.assemble import claim, finish
+from glulam.checkpoint.config import MOST_LAYERS, MOST_RANKS, Config, flag_in, section, size_in
 from glulam.checkpoint.families import refuse_strangers
-from glulam.checkpoint.files import Config, Files, section, size_in
+from glulam.checkpoint.files import Files
 from glulam.checkpoint.quantized import Quantization, patterns_in
 from glulam.checkpoint.tensors import Stored, read_header
 from glulam.dtypes import FP8, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.functional.registry import is_gated_activation
+from glulam.functional.registry import ACT2FN, is_gated_activation
 from glulam.layers.mlp import MLP, MLPConfig
 from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE, ShardedLinear
 from glulam.mapping import Mapping
@@ -22,8 +23,9 @@ from glulam.quantization.schemes import SCHEMES, Scheme
 
 PRODUCER = "glulam"
 OPTIONS = "mlp_options"
-"""Our own key in the config, for an MLP's `layout`, `glu_interleave_size` and `act_params`."""
+"""Our own key in the config, for the keywords of an MLP that are in `_OPTION_KEYS`."""
 
+_OPTION_KEYS = ("act_params", "glu_interleave_size", "layout")
 _GATED_FAMILIES = ("Llama", "Mistral", "Qwen", "Gemma", "GatedMLP")
 
 
@@ -59,35 +61,49 @@ class TensorRTLLMCheckpoint:
     def __init__(self, files: Files, config: Config) -> None:
         self._files, self._config = files, config
         sizes = section(config, "mapping")
-        self.tp_size, self._pp = (size_in(sizes, key) or 1 for key in ("tp_size", "pp_size"))
+        self.tp_size = size_in(sizes, "tp_size", MOST_RANKS) or 1
+        self._pp = size_in(sizes, "pp_size", MOST_RANKS) or 1
         if size_in(sizes, "world_size") not in (None, self.tp_size * self._pp):
             raise CheckpointError(f"world_size must be tp_size times pp_size, not as in {sizes}")
         for key in ("hidden_size", "hidden_act", "dtype", "num_hidden_layers"):
             if key not in config:
                 raise CheckpointError(f"config.json has no {key}")
-        self.layers = size_in(config, "num_hidden_layers") or 0
+        if not isinstance(act := config["hidden_act"], str) or act not in ACT2FN:
+            raise CheckpointError(
+                f"hidden_act is {act!r:.80}, which glulam does not implement; "
+                f"it has {', '.join(sorted(ACT2FN))}"
+            )
+        self.layers = size_in(config, "num_hidden_layers", MOST_LAYERS) or 0
         self._quantization = _quantization(section(config, "quantization"))
+        self._mapping = Mapping(self.tp_size, tp_size=self.tp_size)
         self.is_ours = is_ours(config)
         self._headers: dict[int, dict[str, Stored]] = {}
 
     def read(self, layer: int, dtype: torch.dtype | None, mapping: Mapping | None) -> MLP:
         tp_size, tp_rank = (mapping.tp_size, mapping.tp_rank) if mapping else (1, 0)
         ranks = [tp_rank] if tp_size == self.tp_size else range(self.tp_size)
-        block, files = self._locate(layer, ranks)
-        described = self._mlp_config(block, files[0], dtype)
-        saved = described.empty(Mapping(self.tp_size, tp_size=self.tp_size))
-        mlp = described.empty(mapping)
+        block, described, pieces = self.claim_layer(layer, ranks, dtype)
+        mlp, saved = described.empty(mapping), described.empty(self._mapping).named_linears()
         for name, linear in mlp.named_linears().items():
-            names, source = names_of(f"{block}.{name}", linear.scheme), saved.named_linears()[name]
-            pieces = [self._claim(source, names, unclaimed) for unclaimed in files]
             if tp_size == self.tp_size:
-                for key, stored in pieces[0].items():
+                for key, stored in pieces[name][0].items():
                     getattr(linear, key).adopt(stored[:])
             else:
-                linear.load_whole(_whole(f"{block}.{name}", source, pieces), tp_rank)
-            finish(linear, names)
-        refuse_strangers(block, {name for unclaimed in files for name in unclaimed})
+                linear.load_whole(_whole(f"{block}.{name}", saved[name], pieces[name]), tp_rank)
+            finish(linear, names_of(f"{block}.{name}", linear.scheme))
         return mlp
+
+    def claim_layer(
+        self, layer: int, ranks: Sequence[int], dtype: torch.dtype | None
+    ) -> tuple[str, MLPConfig, dict[str, list[dict[str, Stored]]]]:
+        """A layer's block, its config, and each linear's tensors on these ranks, still unread."""
+        block, files = self._locate(layer, ranks)
+        described, pieces = self._mlp_config(block, files[0], dtype), {}
+        for name, linear in described.empty(self._mapping).named_linears().items():
+            names = names_of(f"{block}.{name}", linear.scheme)
+            pieces[name] = [self._claim(linear, names, unclaimed) for unclaimed in files]
+        refuse_strangers(block, {name for unclaimed in files for name in unclaimed})
+        return block, described, pieces
 
     def _locate(self, layer: int, ranks: Sequence[int]) -> tuple[str, list[dict[str, Stored]]]:
         """A layer's block, numbered from the start of its stage, and these ranks' tensors of it."""
@@ -118,19 +134,17 @@ class TensorRTLLMCheckpoint:
             if leaves or name != "gate" or self._needs_gate():
                 has_scale = bool(leaves - {"weight", "bias"})
                 schemes[name] = self._quantization.scheme(f"{block}.{name}", "Linear", has_scale)
-        options = dict(section(config, OPTIONS))
-        if config["hidden_act"] == "gegelu" and "gegelu_limit" in config:
-            options["act_params"] = {"limit": config["gegelu_limit"]}
+        options = _options(config)
         hidden_size = size_in(config, "hidden_size") or 0
         ffn_hidden_size = size_in(config, "intermediate_size") or 4 * hidden_size
-        bias = bool(config.get("mlp_bias")) or any(name.endswith(".bias") for name in stored)
+        bias = flag_in(config, "mlp_bias") or any(name.endswith(".bias") for name in stored)
         try:
             dtype = dtype or as_float_dtype(config["dtype"])
-            act = str(config["hidden_act"])
+            act = config["hidden_act"]
             described = MLPConfig(hidden_size, ffn_hidden_size, act, bias, dtype, schemes, options)
             described.empty()
-        except (ArgumentError, TypeError) as error:
-            raise CheckpointError(f"config.json describes no MLP of ours: {error}") from error
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise CheckpointError(f"config.json describes no MLP of ours: {error}") from None
         return described
 
     def _needs_gate(self) -> bool:
@@ -154,6 +168,22 @@ class TensorRTLLMCheckpoint:
                     "permuted them for its own kernel; quantize the float checkpoint instead"
                 )
         return claim(linear, names, unclaimed)
+
+
+def _options(config: Config) -> Config:
+    options = dict(section(config, OPTIONS))
+    if odd := options.keys() - set(_OPTION_KEYS):
+        raise CheckpointError(f"{OPTIONS} has {min(odd)!r}; it takes {', '.join(_OPTION_KEYS)}")
+    options["glu_interleave_size"] = size_in(options, "glu_interleave_size")
+    try:
+        options["act_params"] = dict(options.get("act_params", {}))
+    except (TypeError, ValueError):
+        raise CheckpointError(
+            f"act_params must pair names with values, not {options['act_params']!r:.80}"
+        ) from None
+    if config["hidden_act"] == "gegelu" and "gegelu_limit" in config:
+        options["act_params"] = {"limit": config["gegelu_limit"]}
+    return options
 
 
 def _quantization(settings: Config) -> Quantization:

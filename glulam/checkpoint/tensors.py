@@ -87,7 +87,7 @@ def read_header(path: Path) -> dict[str, Stored]:
     except (safetensors.SafetensorError, OSError) as error:
         raise CheckpointError(
             f"{path} is truncated or damaged ({error}); fetch or save it again"
-        ) from error
+        ) from None
     header.pop("__metadata__", None)
     return {
         name: Stored(name, path, 8 + length + x["data_offsets"][0], x["dtype"], tuple(x["shape"]))

@@ -1,20 +1,18 @@
 """TensorRT-LLM checkpoints: written, read, and re-sharded."""
 
 import json
-import time
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.models import assert_same_layer, edit_config, edit_tensors, write_llama
+from support.models import assert_same_layer, edit_config, edit_tensors, rank_of, write_llama
 
 import glulam
 from glulam.checkpoint import load_mlp, save_checkpoint
 from glulam.dtypes import FP8
-from glulam.errors import ArgumentError, CheckpointError, ParallelError
+from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers import MLP, GatedMLP
 from glulam.quantization import SCHEMES
-from glulam.testing import run_on_ranks
 
 BLOCK = "transformer.layers.0.mlp"
 LAYERS = {
@@ -22,10 +20,6 @@ LAYERS = {
     "packed": lambda: MLP(40, 300, "swiglu", bias=False, layout="gate_first"),
     "interleaved": lambda: MLP(40, 300, "gegelu", act_params={"limit": 0.5}),
 }
-
-
-def rank_of(size, rank):
-    return glulam.Mapping(size, rank, tp_size=size)
 
 
 @pytest.mark.parametrize("scheme", [None, *SCHEMES])
@@ -65,43 +59,62 @@ def test_a_hugging_face_checkpoint_is_converted(tmp_path):
     assert_same_layer(load_mlp(tmp_path / "converted", 1), load_mlp(tmp_path / "source", 1))
 
 
-def test_each_rank_writes_and_reads_only_its_own_file(tmp_path):
-    mlp = GatedMLP(8, 10, "silu")
-    save_checkpoint([glulam.shard(mlp, rank_of(2, 1))], tmp_path)
-    assert_same_layer(load_mlp(tmp_path, mapping=rank_of(2, 1)), glulam.shard(mlp, rank_of(2, 1)))
-    with pytest.raises(CheckpointError, match=r"rank0\.safetensors is missing"):
-        load_mlp(tmp_path)
-    save_checkpoint([glulam.shard(mlp, rank_of(2, 0))], tmp_path)
-    assert_same_layer(load_mlp(tmp_path), mlp)
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("kind", [list, tuple, torch.nn.ModuleList])
+def test_a_list_is_saved_as_it_is_given(kind, ranks, tmp_path):
+    a, b = MLP(8, 8, "relu"), MLP(8, 8, "relu")
+    b.proj.weight = a.fc.weight
+    save_checkpoint(kind([a, b, a, a]), tmp_path, ranks)
+    for layer, expected in enumerate([a, b, a, a]):
+        assert_same_layer(load_mlp(tmp_path, layer), expected)
 
 
-def test_one_rank_is_never_mixed_into_an_older_checkpoint(tmp_path):
-    old, new = GatedMLP(8, 10, "silu"), GatedMLP(8, 10, "silu")
-    save_checkpoint([old], tmp_path, tp_size=2)
-    for mapping in (rank_of(2, 0), rank_of(4, 3)):
-        with pytest.raises(ArgumentError, match="would be mixed"):
-            save_checkpoint([glulam.shard(new, mapping)], tmp_path)
-    assert_same_layer(load_mlp(tmp_path), old)
+def test_a_second_name_is_not_a_second_layer(tmp_path):
+    layers = torch.nn.ModuleList([MLP(8, 8, "relu"), MLP(8, 8, "relu")])
+    save_checkpoint(torch.nn.ModuleDict({"layers": layers, "last": layers[1]}), tmp_path)
+    with pytest.raises(CheckpointError, match="it has 2"):
+        load_mlp(tmp_path, 2)
 
 
-def save_on_each_rank(mlp, folder):
-    """Replace the checkpoint, and then try again with one rank that cannot write."""
-    mine = glulam.shard(mlp, rank_of(2, glulam.mpi_rank()))
-    save_checkpoint([mine], folder)
-    mine.proj.weight.value = 2 * mine.proj.weight
-    if glulam.mpi_rank() == 1:
-        time.sleep(1)
-        raise OSError("the disk is full")
-    save_checkpoint([mine], folder)
+def subclassed(mlp, name, change):
+    class Own(type(mlp.get_submodule(name))):
+        def forward(self, x):
+            return change(super().forward(x))
+
+    mlp.get_submodule(name).__class__ = Own
 
 
-@pytest.mark.mpi
-def test_the_ranks_of_a_job_replace_a_checkpoint_together_or_not_at_all(tmp_path):
-    save_checkpoint([GatedMLP(8, 10, "silu")], tmp_path, tp_size=2)
-    new = GatedMLP(8, 10, "silu")
-    with pytest.raises(ParallelError, match="the disk is full"):
-        run_on_ranks(save_on_each_rank, 2, new, tmp_path)
-    assert_same_layer(load_mlp(tmp_path), new)
+def hooked(mlp, name, change):
+    mlp.get_submodule(name).register_forward_hook(lambda module, inputs, y: change(y))
+
+
+def prehooked(mlp, name, change):
+    mlp.get_submodule(name).register_forward_pre_hook(lambda module, inputs: change(inputs[0]))
+
+
+@pytest.mark.parametrize("change", [lambda x: 2 * x, lambda x: x.mul_(2), lambda x: x.clamp(max=9)])
+@pytest.mark.parametrize("name", ["fc", "gate", "proj", ""])
+@pytest.mark.parametrize("add", [subclassed, hooked, prehooked])
+def test_what_changes_a_result_is_not_dropped(add, name, change, tmp_path):
+    mlp = GatedMLP(8, 12, "silu")
+    add(mlp, name, change)
+    for model, ranks in ((mlp, 1), ([GatedMLP(8, 12, "silu"), mlp], 2)):
+        with pytest.raises(ArgumentError, match=f"{name} has a forward of its own or a hook"):
+            save_checkpoint(model, tmp_path / "new", ranks)
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("add", "name"),
+    [(add, name) for add in (subclassed, hooked, prehooked) for name in ("fc", "proj")]
+    + [(hooked, ""), (prehooked, "")],
+)
+def test_what_only_observes_is_saved(add, name, ranks, tmp_path):
+    mlp, x, seen = GatedMLP(8, 12, "silu"), torch.randn(3, 8), []
+    add(mlp, name, lambda y: seen.append(y.abs().max().item()) or y)
+    save_checkpoint(mlp, tmp_path, ranks)
+    assert torch.equal(load_mlp(tmp_path)(x), mlp(x))
 
 
 def test_an_engine_folder_is_told_from_a_checkpoint(tmp_path):
@@ -215,14 +228,6 @@ def test_what_cannot_be_one_checkpoint(tmp_path):
     ):
         with pytest.raises(ArgumentError, match=message):
             save_checkpoint(model, tmp_path)
-
-
-def test_another_models_folder_is_not_overwritten(tmp_path):
-    write_llama(tmp_path)
-    with pytest.raises(CheckpointError, match="holds another model"):
-        save_checkpoint(load_mlp(tmp_path), tmp_path)
-    with pytest.raises(ArgumentError, match="while it is read"):
-        save_checkpoint(tmp_path, tmp_path)
 
 
 def test_an_activation_parameter_of_none_does_not_become_its_default(tmp_path):

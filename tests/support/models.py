@@ -6,6 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from glulam import Mapping
+
 HIDDEN, FFN, LAYERS, VOCABULARY = 32, 48, 2, 64
 
 _SIZES = {
@@ -69,6 +71,10 @@ def write_llama(folder, hidden=HIDDEN, ffn=FFN, dtype=torch.float32, **settings)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
     return tensors
+
+
+def rank_of(size, rank):
+    return Mapping(size, rank, tp_size=size)
 
 
 def edit_config(folder, **changes):

@@ -1,0 +1,68 @@
+"""A checkpoint's JSON files, the numbers in them, and the limits on both."""
+
+from __future__ import annotations
+
+import json
+import numbers
+from typing import Any, TypeAlias
+
+from glulam.errors import CheckpointError, GlulamError
+
+Config: TypeAlias = dict[str, Any]
+
+MOST_BYTES, MOST_DEPTH = 256 << 20, 64
+MOST_LAYERS, MOST_RANKS, MOST_CHANNELS = 100_000, 4096, 1 << 24
+
+
+def parse_json(name: str, text: bytes) -> Config:
+    """A JSON object in any Unicode encoding. A key that is null counts as unset."""
+    too_deep = CheckpointError(f"{name} is nested more than {MOST_DEPTH} levels deep")
+    try:
+        config = json.loads(text, object_hook=_without_nulls)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise CheckpointError(f"{name} cannot be read as JSON ({error})") from error
+    if not isinstance(config, dict):
+        raise CheckpointError(f"{name} must hold a JSON object, not a {type(config).__name__}")
+    level: list[Any] = [config]
+    for _ in range(MOST_DEPTH):
+        children = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [x for values in children for x in values if isinstance(x, dict | list)]
+    if level:
+        raise too_deep
+    return config
+
+
+def _without_nulls(config: Config) -> Config:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def section(config: Config, key: str) -> Config:
+    """An object inside a config; empty if it is unset."""
+    found = config.get(key, {})
+    if not isinstance(found, dict):
+        raise CheckpointError(f"{key} must be an object, not {found!r:.80}")
+    return found
+
+
+def flag_in(config: Config, key: str) -> bool:
+    """A config's truth value; false if it is unset."""
+    if (flag := config.get(key, False)) not in (True, False):
+        raise CheckpointError(f"{key} must be true or false, not {flag!r:.80}")
+    return bool(flag)
+
+
+def size_in(config: Config, key: str, most: int = MOST_CHANNELS) -> int | None:
+    """A config's positive whole number, if it is set."""
+    return as_size(key, config[key], most) if key in config else None
+
+
+def as_size(name: str, size: Any, most: int, kind: type[GlulamError] = CheckpointError) -> int:
+    """A whole number from 1 to `most`, of whatever type."""
+    is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
+    if not is_number or size < 1 or size % 1:
+        raise kind(f"{name} must be a positive whole number, not {size!r:.80}")
+    if size > most:
+        raise kind(f"{name} is {size!s:.80}, and the limit is {most:,}")
+    return int(size)
