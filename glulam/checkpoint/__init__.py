@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from glulam import _lazy
-from glulam.checkpoint.files import HubUnreachableError
+from glulam.checkpoint.hub import HubUnreachableError
 from glulam.checkpoint.load import load_mlp
 from glulam.checkpoint.save import save_checkpoint
 

@@ -10,18 +10,15 @@ from pathlib import Path
 from typing import TypeAlias
 
 from glulam.checkpoint.config import MOST_BYTES, Config, parse_json
-from glulam.errors import ArgumentError, CheckpointError, require
+from glulam.checkpoint.hub import HubUnreachableError as HubUnreachableError
+from glulam.checkpoint.hub import Repository
+from glulam.errors import ArgumentError, CheckpointError
 from glulam.safe_folder import CONFIG as CONFIG
 from glulam.safe_folder import current, explained, locked
 
 Location: TypeAlias = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_PROBE_SECONDS = 10
-
-
-class HubUnreachableError(CheckpointError):
-    """A file is needed that is not in the local cache, and the hub does not answer."""
 
 
 @contextmanager
@@ -40,10 +37,10 @@ def naming(location: Location) -> Iterator[None]:
 
 
 @contextmanager
-def reading(location: Location) -> Iterator[Files]:
+def reading(location: Location, revision: str | None = None) -> Iterator[Files]:
     """A checkpoint's files, which no save replaces until the block ends."""
     with naming(location):
-        files = Files(location)
+        files = Files(location, revision=revision)
         with locked(files.folder) if files.folder else nullcontext():
             yield files
 
@@ -51,7 +48,7 @@ def reading(location: Location) -> Iterator[Files]:
 class Files:
     """The files of one checkpoint. `offline` is why the hub does not answer, if it does not."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, *, revision: str | None = None) -> None:
         if not isinstance(location, str | os.PathLike):
             raise ArgumentError(
                 f"a checkpoint is a hub id or a folder, not a {type(location).__name__}"
@@ -60,48 +57,25 @@ class Files:
         path = Path(location).expanduser()
         self.folder = path if path.is_dir() else None
         self.offline = ""
+        if revision is not None and (self.folder or not isinstance(revision, str) or not revision):
+            raise ArgumentError(
+                f"revision={revision!r} must name a branch, a tag or a commit of a hub id; "
+                "a folder has none"
+            )
         if self.folder:
             return
         if path.exists():
             raise CheckpointError(f"this is a file; pass the folder that holds it and its {CONFIG}")
         if not isinstance(location, str) or not _HUB_ID.fullmatch(location):
             raise CheckpointError("there is no such folder")
-        self._hub = require("huggingface_hub", f"fetching {self.name}", "'glulam[hf]'")
-        self.offline = self._probe()
-
-    def _probe(self) -> str:
-        """Ask the hub once. Its own downloads retry for a long time before they give up."""
-        try:
-            url = self._hub.hf_hub_url(self.name, CONFIG)
-            self._hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
-        except self._hub.errors.HFValidationError as error:
-            raise CheckpointError("there is no such folder, and it is not a hub id") from error
-        except Exception as error:  # the HTTP library, and so its errors, vary with the version
-            if _status(error) not in (401, 403, 404):
-                return str(error) or type(error).__name__
-        return ""
+        self._repository = Repository(self.name, revision)
+        self.offline = self._repository.offline
 
     def find(self, name: str) -> Path | None:
         """Where the file is on this machine, once fetched. None if the checkpoint has none."""
         if self.folder:
             return path if (path := current(self.folder, name)).is_file() else None
-        if self.offline:
-            cached = self._hub.try_to_load_from_cache(self.name, name)
-            return Path(cached) if isinstance(cached, str) else None
-        try:
-            return Path(self._hub.hf_hub_download(self.name, name))
-        except Exception as error:
-            status = _status(error) or _status(error.__cause__)
-            if status == 404 and name != CONFIG:
-                return None
-            if status in (401, 403, 404):
-                # A refusal that is not the hub's own comes from a proxy or a mirror.
-                own = isinstance(error, self._hub.errors.RepositoryNotFoundError)
-                raise (CheckpointError if own else HubUnreachableError)(
-                    f"there is no such folder, and the hub answers {status} for {name}; check the "
-                    "name, and for a gated or private model run `hf auth login`"
-                ) from error
-            raise HubUnreachableError(f"cannot fetch {name} ({error})") from error
+        return self._repository.fetch(name)
 
     def missing(self, what: str, remedy: str = "") -> CheckpointError:
         """The error for a file that `find` did not find."""
@@ -124,7 +98,3 @@ class Files:
         if (size := path.stat().st_size) > MOST_BYTES:
             raise CheckpointError(f"{name} has {size:,} bytes, and the limit is {MOST_BYTES:,}")
         return parse_json(name, path.read_bytes())
-
-
-def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)

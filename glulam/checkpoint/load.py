@@ -16,19 +16,24 @@ from glulam.runtime.storage.config import FORMAT as ENGINE_FORMAT
 
 
 def load_mlp(
-    model: Location, layer: int = 0, dtype: DTypeLike = None, mapping: Mapping | None = None
+    model: Location,
+    layer: int = 0,
+    dtype: DTypeLike = None,
+    mapping: Mapping | None = None,
+    *,
+    revision: str | None = None,
 ) -> MLP:
     """The MLP of one layer of `model`: a hub id, or a Hugging Face or TensorRT-LLM folder.
 
     It keeps the checkpoint's float dtype unless given another, and a quantized checkpoint's codes
     and scales. With a `mapping`, only that rank's part is read. A decoder's layers are numbered
-    after its encoder's.
+    after its encoder's. `revision` is a hub id's branch, tag or commit.
     """
     kept = None if dtype is None else as_float_dtype(dtype)
     if not isinstance(mapping, Mapping | None):
         raise ArgumentError(f"mapping must be a glulam.Mapping, not {mapping!r}")
     as_size("tp_size", mapping.tp_size if mapping else 1, MOST_RANKS, ArgumentError)
-    with reading(model) as files:
+    with reading(model, revision) as files:
         checkpoint = open_checkpoint(files)
         return checkpoint.read(check_layer(layer, checkpoint.layers), kept, mapping)
 
