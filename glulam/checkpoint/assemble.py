@@ -40,7 +40,8 @@ def claim(
                 f"({linear.scheme.name if linear.scheme else 'none'}) asks for "
                 f"{'floats' if allowed[0] in FLOATS else dtype_name(allowed[0])}"
             )
-        claimed[name] = stored
+        is_cast = allowed[0] in FLOATS and not isinstance(parameter, Scale)
+        claimed[name] = replace(stored, cast_to=parameter.dtype) if is_cast else stored
     return claimed
 
 
@@ -57,4 +58,7 @@ def finish(linear: ShardedLinear, names: dict[str, str]) -> None:
             except ArgumentError as error:
                 raise CheckpointError(f"{names[name]} must be finite and positive") from error
     if linear.scheme:
-        linear.weight.adopt(linear.stored_tensors()["weight"])
+        try:
+            linear.weight.adopt(linear.stored_tensors()["weight"])
+        except ArgumentError as error:
+            raise CheckpointError(f"in {names['weight']}, {error}") from error

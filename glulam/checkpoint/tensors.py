@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 import torch
 
 from glulam.checkpoint.files import Files
-from glulam.dtypes import FP8
+from glulam.dtypes import FP8, dtype_name
 from glulam.errors import CheckpointError, require
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -35,7 +35,8 @@ class Stored:
     """A tensor in a file. Slicing it reads those bytes and no others.
 
     safetensors' own slices map the file, and a slice of columns then touches every page, so that
-    each rank's resident memory would grow by the whole tensor.
+    each rank's resident memory would grow by the whole tensor. What is read must be
+    within the range of `cast_to`, if the reader is going to convert it.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Stored:
     type_name: str
     shape: tuple[int, ...]
     transposed: bool = False
+    cast_to: torch.dtype | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -74,6 +76,13 @@ class Stored:
                 file.seek(self.offset + (row * width + columns.start) * part.itemsize)
                 if file.readinto(run) != len(run):
                     raise CheckpointError(f"{self.path} ends inside {self.name}")
+        if self.cast_to and torch.finfo(self.cast_to).max < torch.finfo(self.dtype).max:
+            largest = part.nan_to_num(0, 0, 0).abs_().max()
+            if largest.to(self.cast_to).isinf():
+                raise CheckpointError(
+                    f"{self.name} reaches {largest.item():.6g}, which {dtype_name(self.cast_to)} "
+                    f"cannot hold; load it with dtype={dtype_name(self.dtype)!r}"
+                )
         return part
 
 
