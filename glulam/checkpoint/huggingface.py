@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Iterable
 
 import torch
@@ -11,13 +13,14 @@ from glulam.checkpoint.config import MOST_LAYERS, Config, flag_in, size_in
 from glulam.checkpoint.families import family_of, refuse_strangers, text_config
 from glulam.checkpoint.files import Files
 from glulam.checkpoint.quantized import MODELOPT_CONFIG, modelopt, quantization_of
+from glulam.checkpoint.recoded import as_scale, unpacked
 from glulam.checkpoint.tensors import Stored, Tensors
 from glulam.dtypes import DTYPES, FLOATS
 from glulam.errors import CheckpointError
 from glulam.layers.mlp import MLP, MLPConfig
 from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE
 from glulam.mapping import Mapping
-from glulam.quantization.schemes import Scheme
+from glulam.quantization.schemes import SCHEMES, Scheme
 
 
 class HuggingFaceCheckpoint:
@@ -43,10 +46,11 @@ class HuggingFaceCheckpoint:
         paths = {ours: f"{block}.{theirs}" for ours, theirs in self._family.linears.items()}
         inside = [n.removeprefix(f"{block}.") for n in self._tensors if n.startswith(f"{block}.")]
         refuse_strangers(block, self._family.strangers(inside))
+        names = {name: self._names(path) for name, path in paths.items()}
         schemes = {name: self._scheme(path) for name, path in paths.items()}
         unclaimed = self._stored(paths.values())
+        schemes = {n: x and self._adapt(x, names[n], unclaimed) for n, x in schemes.items()}
         described = self._mlp_config(paths, unclaimed, schemes, dtype)
-        names = {name: self._names(path) for name, path in paths.items()}
         whole = {
             n: claim(x, names[n], unclaimed) for n, x in described.empty().named_linears().items()
         }
@@ -58,9 +62,18 @@ class HuggingFaceCheckpoint:
         return mlp
 
     def _names(self, path: str) -> dict[str, str]:
-        scales = {WEIGHT_SCALE: self._quantization.scale_name, INPUT_SCALE: "input_scale"}
-        names = {"weight": "weight", "bias": "bias", **scales}
-        return {ours: f"{path}.{theirs}" for ours, theirs in names.items()}
+        """The names of a linear's tensors, by parameter."""
+
+        def present(*leaves: str) -> str:
+            names = [f"{path}.{leaf}" for leaf in leaves]
+            return next((name for name in names if name in self._tensors), names[0])
+
+        return {
+            "weight": present("weight"),
+            "bias": present("bias"),
+            WEIGHT_SCALE: present(*self._quantization.scale_names),
+            INPUT_SCALE: present(*self._quantization.input_scale_names),
+        }
 
     def _scheme(self, path: str) -> Scheme | None:
         has_scale = self._names(path)[WEIGHT_SCALE] in self._tensors
@@ -68,8 +81,26 @@ class HuggingFaceCheckpoint:
         scheme = self._quantization.scheme(path, cls, has_scale)
         if scheme and self._family.transposed and scheme.name != "fp8":
             raise CheckpointError(f"{path} is stored [in, out], so its scales could lie either way")
-        if f"{path}.weight_packed" in self._tensors:
-            raise CheckpointError(f"{path}.weight_packed holds packed codes; save them unpacked")
+        return scheme
+
+    def _adapt(
+        self, scheme: Scheme, names: dict[str, str], stored: dict[str, Stored]
+    ) -> Scheme | None:
+        """Put a linear's tensors in our form, and give the scheme that they turn out to have."""
+        packing = f"{names['weight']}_packed", f"{names['weight']}_shape"
+        if all(name in stored for name in packing) and names["weight"] not in stored:
+            stored[names["weight"]] = unpacked(*map(stored.pop, packing))
+        weight, scale = stored.get(names["weight"]), stored.get(names[WEIGHT_SCALE])
+        if weight is None or scale is None or len(weight.shape) != 2:
+            return scheme
+        if self._quantization.by_transformers and scheme.weight.columns:
+            block = scheme.weight.rows or 1, scheme.weight.columns
+            if weight.dtype in FLOATS and any(map(operator.mod, weight.shape, block)):
+                del stored[scale.name]  # transformers skipped this weight, and never set its scale
+                return None
+            if math.prod(scale.shape) == 1 and any(map(operator.gt, weight.shape, block)):
+                scheme = SCHEMES["fp8_rowwise"]  # the weight has one scale, and each token its own
+        stored[scale.name] = as_scale(scale, scheme.weight, weight.shape[0])
         return scheme
 
     def _stored(self, paths: Iterable[str]) -> dict[str, Stored]:

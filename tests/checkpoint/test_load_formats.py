@@ -4,9 +4,17 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import oracle
-from support.models import assert_same_layer, edit_config, edit_tensors, small_model, write_llama
+from support.models import (
+    assert_same_layer,
+    decoded,
+    edit_config,
+    edit_tensors,
+    rank_of,
+    small_model,
+    write_llama,
+)
 
 import glulam
 from glulam.checkpoint import load_mlp
@@ -15,6 +23,7 @@ from glulam.errors import CheckpointError
 
 BLOCK = "model.layers.0.mlp"
 NAMES = {"fc": "gate_proj", "gate": "up_proj", "proj": "down_proj"}
+INT8_ROWS = {"num_bits": 8, "type": "int", "strategy": "channel"}
 PRESETS = {
     "FP8": "fp8",
     "FP8_DYNAMIC": "fp8_rowwise",
@@ -24,12 +33,12 @@ PRESETS = {
 }
 
 
-def compress(folder, groups, model_type="llama", ignore=(), format=None):
+def compress(folder, groups, model_type="llama", ignore=(), format=None, intermediate_size=384):
     """Have compressed-tensors quantize and write a model. Returns it with its weights decoded."""
     package = pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import apply_quantization_config, utils
 
-    model = small_model(model_type, hidden_size=256, intermediate_size=384).bfloat16()
+    model = small_model(model_type, hidden_size=256, intermediate_size=intermediate_size).bfloat16()
     config = package.QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore])
     apply_quantization_config(model, config)
     for linear in (m for m in model.modules() if hasattr(m, "weight_scale")):
@@ -46,10 +55,6 @@ def compress(folder, groups, model_type="llama", ignore=(), format=None):
     compressor.update_config(folder)
     compressor.decompress_model(model)
     return model
-
-
-def decoded(linear):
-    return linear._format.decode(linear.weight, linear.weights_scaling_factor)
 
 
 def assert_taken_as_it_is(folder, model, scheme):
@@ -76,13 +81,66 @@ def test_compressed_tensors(preset, tmp_path):
 
 
 def test_compressed_tensors_with_int8_weights_alone(tmp_path):
-    weights = {"num_bits": 8, "type": "int", "strategy": "channel"}
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    groups = {"group_0": {"targets": ["Linear"], "weights": INT8_ROWS}}
     model = compress(tmp_path, groups, format="int-quantized")
     assert_taken_as_it_is(tmp_path, model, "int8_weight_only")
-    compress(tmp_path, groups, format="pack-quantized")
-    with pytest.raises(CheckpointError, match="weight_packed"):
-        load_mlp(tmp_path)
+
+
+@pytest.mark.parametrize("ffn", [384, 301])
+def test_int8_codes_that_are_packed_into_words(ffn, tmp_path):
+    groups = {"group_0": {"targets": ["Linear"], "weights": INT8_ROWS}}
+    for format in ("int-quantized", "pack-quantized"):
+        compress(tmp_path / format, groups, format=format, intermediate_size=ffn)
+    for mapping in (None, rank_of(3, 1), rank_of(3, 2)):
+        packed = load_mlp(tmp_path / "pack-quantized", mapping=mapping)
+        assert_same_layer(packed, load_mlp(tmp_path / "int-quantized", mapping=mapping))
+    edit_tensors(tmp_path / "pack-quantized", {f"{BLOCK}.up_proj.weight_shape": torch.tensor([9])})
+    with pytest.raises(CheckpointError, match="does not hold the 8-bit codes"):
+        load_mlp(tmp_path / "pack-quantized")
+
+
+def test_compressed_tensors_with_one_scale_and_dynamic_inputs(tmp_path):
+    inputs = {"type": "float", "strategy": "token", "dynamic": True}
+    weights = {"type": "float", "strategy": "tensor"}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    model, mlp = compress(tmp_path, {"group_0": group}), load_mlp(tmp_path)
+    assert mlp.fc.scheme.name == "fp8_rowwise"
+    assert (
+        oracle.relative_error(decoded(mlp.fc), model.get_submodule(BLOCK).gate_proj.weight) < 4e-3
+    )
+
+
+@pytest.mark.parametrize("targets", [("re:.*mlp.*", "re:.*_proj"), ("Linear", "Linear")])
+def test_the_group_that_wins_is_the_one_that_compressed_tensors_takes(targets, tmp_path):
+    groups = {"W8A8": [targets[0]], "group_1": {"targets": [targets[1]], "weights": INT8_ROWS}}
+    compress(tmp_path, groups, format="int-quantized")
+    assert load_mlp(tmp_path).fc.scheme.name == "int8_weight_only"
+
+
+@pytest.mark.parametrize(
+    ("on_disk", "in_memory"),
+    [
+        ("language_model.model", "model.language_model"),  # Gemma 3 and Mistral 3
+        ("model", "model.language_model"),  # Qwen2-VL
+        ("model.language_model", "language_model.model"),
+        ("model.language_model", "model"),
+    ],
+)
+@pytest.mark.parametrize("spelling", ["{}.layers.{}.mlp.{}", r"re:{}\.layers\.{}\.mlp\.{}"])
+def test_a_config_names_the_text_model_as_it_is_in_memory(on_disk, in_memory, spelling, tmp_path):
+    targets = [spelling.format(in_memory, n, name) for n in (0, 1) for name in NAMES.values()]
+    compress(tmp_path, {"FP8_DYNAMIC": ["re:.*mlp.*proj"]}, ignore=[f"{BLOCK}.down_proj"])
+    expected, stored = load_mlp(tmp_path), load_file(tmp_path / "model.safetensors")
+    save_file(
+        {on_disk + name.removeprefix("model"): x for name, x in stored.items() if "mlp" in name},
+        tmp_path / "model.safetensors",
+    )
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    for group in settings["config_groups"].values():
+        group["targets"] = targets
+    edit_config(tmp_path, quantization_config=settings | {"ignore": [targets[2]]})
+    assert_same_layer(load_mlp(tmp_path), expected)
+    assert (expected.fc.scheme.name, expected.proj.scheme) == ("fp8_rowwise", None)
 
 
 def test_compressed_tensors_with_several_groups_and_ignored_layers(tmp_path):
@@ -122,6 +180,15 @@ OTHERS = {
         {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
         ("fp8_rowwise", "weight_scale", (1, 300)),
     ),
+    "modelopt mx": (
+        {"quant_method": "modelopt", "quant_algo": "MXFP8"},
+        ("mxfp8", "weight_scale", (1, 32)),
+    ),
+    "deepseek v4": (
+        {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
+        ("fp8_block", "scale", (128, 128)),
+    ),
+    "mistral": ({"quant_method": "fp8"}, ("fp8_block", "qscale_weight", (128, 128))),
     "static": (
         {"quant_method": "fp8", "activation_scheme": "static"},
         ("fp8", "weight_scale", None),
@@ -138,7 +205,8 @@ def write_quantized(folder, format):
         (height, width), path = weight.shape, name.removesuffix(".weight")
         rows, columns = block or weight.shape
         exponents = torch.randint(-8, -2, (-(-height // rows), -(-width // columns)))
-        scale = (exponents + 127).byte() if scheme == "mxfp8" else exponents.exp2()
+        as_bytes = scheme == "mxfp8" or "scale_fmt" in settings
+        scale = (exponents + 127).byte() if as_bytes else exponents.exp2()
         changes[name] = torch.randn_like(weight).to(FP8)
         changes[f"{path}.{scale_name}"] = scale if block else scale.view(())
         if not block:
@@ -173,6 +241,24 @@ def test_modelopts_own_file(tmp_path):
     assert_same_layer(load_mlp(tmp_path), expected)
 
 
+def test_modelopts_mixed_precision(tmp_path):
+    values = write_quantized(tmp_path, "modelopt")
+    algos = {"gate_proj": "FP8", "up_proj": "FP8_PER_CHANNEL_PER_TOKEN"}
+    layers = {f"{BLOCK}.{name}": {"quant_algo": algo} for name, algo in algos.items()}
+    layers["model.layers.1.mlp.up_proj"] = {"quant_algo": "NVFP4", "group_size": 16}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    edit_config(tmp_path, quantization_config=settings | {"quant_method": "modelopt"})
+    gone = ["up_proj.input_scale", "down_proj.input_scale", "down_proj.weight_scale"]
+    floats = {f"{BLOCK}.down_proj.weight": values[f"{BLOCK}.down_proj"]}
+    edit_tensors(tmp_path, floats | {f"{BLOCK}.{name}": None for name in gone})
+    mlp = load_mlp(tmp_path)
+    assert (mlp.fc.scheme.name, mlp.gate.scheme.name) == ("fp8", "fp8_rowwise")
+    assert torch.equal(decoded(mlp.gate), values[f"{BLOCK}.up_proj"])
+    assert torch.equal(mlp.proj.weight, values[f"{BLOCK}.down_proj"])
+    with pytest.raises(CheckpointError, match="up_proj has the quant_algo NVFP4"):
+        load_mlp(tmp_path, 1)
+
+
 def test_a_float_layer_must_be_one_that_the_config_leaves_out(tmp_path):
     settings = OTHERS["deepseek"][0]
     write_llama(tmp_path, quantization_config=settings | {"modules_to_not_convert": ["layers.0"]})
@@ -190,6 +276,9 @@ def test_a_float_layer_must_be_one_that_the_config_leaves_out(tmp_path):
         ("modelopt", "input_scale", torch.tensor(0.0), "input_scale must be finite and positive"),
         ("modelopt", "weight_zero_point", torch.ones(1), "weight_zero_point"),
         ("deepseek", "weight_scale_inv", torch.ones(2, 3), r"\[2, 3\].*\[3, 2\]"),
+        ("deepseek v4", "scale", torch.full((3, 2), 255).byte(), "scale must be finite"),
+        ("deepseek", "weight_scale", torch.ones(3, 2), "does not explain.*weight_scale"),
+        ("modelopt", "weight", torch.full((300, 160), torch.inf), "up_proj.weight, the weight"),
         ("minimax", "weight_scale_inv", torch.ones(300, 5), "is float32.*asks for uint8"),
     ],
 )
@@ -206,6 +295,8 @@ def test_scales_that_are_refused(format, name, value, message, tmp_path):
         ({"quant_method": "awq", "bits": 4}, "'awq' with 4-bit weights"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'NVFP4'"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"\[64, 64\]"),
+        ({"quant_method": "fbgemm_fp8"}, "'fbgemm_fp8'"),
+        (OTHERS["deepseek"][0] | {"activation_scheme": "static"}, "'static' with weight_block"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
     ],

@@ -99,6 +99,11 @@ def from_hub(load, *args, **kwargs):
         pytest.skip(str(error))
 
 
+def decoded(linear):
+    """The values that a quantized linear's codes stand for."""
+    return linear._format.decode(linear.weight, linear.weights_scaling_factor)
+
+
 def assert_same_layer(actual, expected):
     """The same parameters, bit for bit."""
     mine, theirs = dict(actual.named_parameters()), dict(expected.named_parameters())
