@@ -149,7 +149,6 @@ def test_a_child_that_is_forked_during_a_save_holds_no_lock(kind, parent_dies, t
 
     def fork_a_bystander():
         if not fork():
-            os.close(release)
             os.write(started, b".")
             os.read(released, 1)
             os._exit(0)
@@ -160,13 +159,14 @@ def test_a_child_that_is_forked_during_a_save_holds_no_lock(kind, parent_dies, t
         (released, release), (has_started, started) = os.pipe(), os.pipe()
         if not (parent := fork()):
             try:
+                os.close(release)
                 interrupted(lambda: save(tmp_path), step, fork_a_bystander)
             finally:
                 os._exit(0)
         os.close(started)
-        os.waitpid(parent, 0)
-        forked = os.read(has_started, 1)
         try:
+            os.waitpid(parent, 0)
+            forked = os.read(has_started, 1)
             for folder in [tmp_path, *tmp_path.glob(".saving-*")]:
                 descriptor = os.open(folder, os.O_RDONLY)
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

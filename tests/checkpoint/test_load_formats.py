@@ -112,8 +112,14 @@ def test_compressed_tensors_with_one_scale_and_dynamic_inputs(tmp_path):
 
 @pytest.mark.parametrize("targets", [("re:.*mlp.*", "re:.*_proj"), ("Linear", "Linear")])
 def test_the_group_that_wins_is_the_one_that_compressed_tensors_takes(targets, tmp_path):
-    groups = {"W8A8": [targets[0]], "group_1": {"targets": [targets[1]], "weights": INT8_ROWS}}
-    compress(tmp_path, groups, format="int-quantized")
+    inputs = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+    groups = {
+        "group_0": {"targets": [targets[0]], "weights": INT8_ROWS, "input_activations": inputs},
+        "group_1": {"targets": [targets[1]], "weights": INT8_ROWS},
+    }
+    theirs = compress(tmp_path, groups, format="int-quantized").get_submodule(BLOCK).gate_proj
+    edit_config(tmp_path, quantization_config={"config_groups": groups})
+    assert theirs.quantization_scheme.input_activations is None
     assert load_mlp(tmp_path).fc.scheme.name == "int8_weight_only"
 
 
