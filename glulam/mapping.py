@@ -9,7 +9,7 @@ from glulam.errors import ArgumentError, whole_number
 
 __all__ = ["Mapping"]
 
-MOST_RANKS = 2**20
+MOST_RANKS = 2**24
 _MOST_LAYERS = 2**20
 
 

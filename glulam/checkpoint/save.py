@@ -18,7 +18,7 @@ from glulam.checkpoint.files import CONFIG, Files, Location, naming, reading
 from glulam.checkpoint.load import open_checkpoint
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint, is_ours
 from glulam.checkpoint.writing import config_of, encoded, write_rank
-from glulam.distributed import mpi
+from glulam.distributed import job, mpi
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
@@ -101,7 +101,7 @@ def _mlps_of(model: Any) -> list[MLP]:
 
 def _save_own_part(target: Path, mlps: list[MLP], config: Config) -> None:
     group = tuple(mlps[0].tp_group or ())
-    live = mpi.mpi_rank() in group and max(group) < mpi.mpi_world_size()
+    live = job.launched() and mpi.mpi_rank() in group and max(group) < mpi.mpi_world_size()
     mappings = [mlp.proj.mapping for mlp in mlps]
     if not (any(mappings) or live):
         raise ArgumentError("cannot tell which rank these shards are for; make them with shard()")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -15,26 +15,51 @@ from glulam.graph.node import Node, ancestors
 from glulam.graph.ops import OPS
 from glulam.graph.shapes import spec_of
 from glulam.layers.sharded import ShardedLinear
+from glulam.module import Module
 
 
 def is_stock(layer: Any) -> bool:
-    """Whether the layer's `forward` is ours."""
-    return getattr(layer.forward, "__func__", 0) is getattr(type(layer), "plain_forward", None)
+    """Whether the layer's `forward`, and the way to it, are ours."""
+    ours = getattr(layer.forward, "__func__", 0) is getattr(type(layer), "plain_forward", None)
+    return ours and type(layer).__call__ is Module.__call__
 
 
 def only_observes(layer: Any, core: str, width: int) -> bool:
-    """Whether a call hands its very input to the method `core`, and returns its very result."""
-    if is_stock(layer) and not (layer._forward_hooks or layer._forward_pre_hooks):
+    """Whether a call hands its very input to the method `core`, and returns its very result.
+
+    A hook may be written for one rank of input, so it need only work on one of the trials.
+    """
+    everywhere = torch.nn.modules.module
+    hooks = layer._forward_hooks, everywhere._global_forward_hooks
+    pre_hooks = layer._forward_pre_hooks, everywhere._global_forward_pre_hooks
+    if is_stock(layer) and not any((*hooks, *pre_hooks)):
         return True
-    device, seen = next(layer.parameters()).device, []
+    verdicts = []
+    for tokens in ((1,), (16,), (2, 16)):
+        with suppress(Exception):  # whatever the user's code makes of this shape
+            verdicts.append(_passes_through(layer, core, (*tokens, layer.in_features), width))
+    return bool(verdicts) and all(verdicts)
+
+
+@torch.inference_mode(False)  # in which tensors count the writes to them
+def _passes_through(layer: Any, core: str, shape: tuple[int, ...], width: int) -> bool:
+    device, given = next(layer.parameters()).device, []
     x, y = (
-        torch.linspace(-2, 3, n, device=device)[None].to(layer.dtype)
-        for n in (layer.in_features, width)
+        torch.ones(*shape[:-1], n, dtype=layer.dtype, device=device) for n in (shape[-1], width)
     )
-    before, probe = (x.clone(), y.clone()), copy.copy(layer)
-    vars(probe).update({core: lambda given, *rest: seen.append(given) or y, "tp_group": None})  # type: ignore[func-returns-value]
-    passed = probe(x) is y and len(seen) == 1 and seen[0] is x
-    return passed and all(map(torch.equal, (x, y), before))
+    versions, own = (x._version, y._version), dict(vars(layer))
+
+    def stand_in(input: Any, *rest: Any) -> torch.Tensor:
+        given.append(input)
+        return y
+
+    vars(layer).update({core: stand_in, "tp_group": None})
+    try:
+        passed = layer(x) is y and len(given) == 1 and given[0] is x
+    finally:
+        vars(layer).clear()
+        vars(layer).update(own)
+    return passed and versions == (x._version, y._version)
 
 
 def keeps_channels_apart(block: Any, linears: Collection[ShardedLinear]) -> bool | None:

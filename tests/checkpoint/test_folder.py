@@ -17,8 +17,8 @@ import torch
 from support.models import assert_same_layer, edit_config, rank_of, write_llama
 
 import glulam
-from glulam.checkpoint import load_mlp, save_checkpoint
-from glulam.distributed import mpi
+from glulam.checkpoint import load_mlp, save, save_checkpoint
+from glulam.checkpoint.writing import config_of
 from glulam.errors import ArgumentError, CheckpointError, ParallelError
 from glulam.layers import MLP, GatedMLP
 from glulam.testing import run_on_ranks
@@ -95,14 +95,13 @@ def test_a_save_that_is_killed_at_any_step_leaves_a_whole_model(ranks, converts,
     assert min(seen.count(0), seen.count(1)) > 5
 
 
-def test_a_rank_that_is_killed_in_its_own_folder_joins_no_older_one(tmp_path, monkeypatch):
+def test_a_rank_that_is_killed_in_its_own_folder_joins_no_older_one(tmp_path):
     def save_beside_a_rank_elsewhere():
-        monkeypatch.setattr(mpi, "mpi_world_size", lambda: 2)
-        monkeypatch.setattr(mpi, "exchange", exchange)
-        save_part(1, 0, tmp_path)
-
-    def exchange(group, what, mine):
-        return [mine, ((1, "elsewhere"), None) if isinstance(mine[0], tuple) else mine]
+        """The steps that a rank of a job takes when no other sees its folder."""
+        part = [glulam.shard(model(1), rank_of(2, 0))]
+        with save._staging(tmp_path) as stage:
+            save._write(stage, 0, part, config_of(part))
+            save._replace(stage, config_of(part))
 
     for step in itertools.count():
         save_checkpoint(model(0), tmp_path, 2)

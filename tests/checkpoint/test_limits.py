@@ -63,7 +63,7 @@ def test_a_wild_tp_size_to_save(size, tmp_path):
 
 def test_a_wild_tp_size_to_load(either):
     with pytest.raises(ArgumentError, match="the limit is"):
-        load_mlp(either, mapping=rank_of(10**9, 0))
+        load_mlp(either, mapping=rank_of(10**7, 0))
 
 
 @pytest.mark.parametrize("number", [np.int64, np.int32, float, np.float32])

@@ -92,9 +92,24 @@ def prehooked(mlp, name, change):
     mlp.get_submodule(name).register_forward_pre_hook(lambda module, inputs: change(inputs[0]))
 
 
-@pytest.mark.parametrize("change", [lambda x: 2 * x, lambda x: x.mul_(2), lambda x: x.clamp(max=9)])
+def called(mlp, name, change):
+    class Own(type(mlp.get_submodule(name))):
+        def __call__(self, x):
+            return change(super().__call__(x))
+
+    mlp.get_submodule(name).__class__ = Own
+
+
+CHANGES = [
+    lambda x: 2 * x,
+    lambda x: x.clamp_(max=9),
+    lambda x: x.clamp(max=9) if len(x) > 1 else x,
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", ["fc", "gate", "proj", ""])
-@pytest.mark.parametrize("add", [subclassed, hooked, prehooked])
+@pytest.mark.parametrize("add", [subclassed, hooked, prehooked, called])
 def test_what_changes_a_result_is_not_dropped(add, name, change, tmp_path):
     mlp = GatedMLP(8, 12, "silu")
     add(mlp, name, change)
@@ -115,6 +130,21 @@ def test_what_only_observes_is_saved(add, name, ranks, tmp_path):
     add(mlp, name, lambda y: seen.append(y.abs().max().item()) or y)
     save_checkpoint(mlp, tmp_path, ranks)
     assert torch.equal(load_mlp(tmp_path)(x), mlp(x))
+
+
+def test_a_hook_on_every_module_counts_too(tmp_path):
+    mlp, register = GatedMLP(8, 12, "silu"), torch.nn.modules.module.register_module_forward_hook
+    with register(lambda m, _, y: 2 * y if m is mlp.gate else y), pytest.raises(ArgumentError):
+        save_checkpoint(mlp, tmp_path)
+
+
+def test_an_observer_may_know_its_layer_and_its_inputs_rank(tmp_path):
+    mlp = GatedMLP(8, 12, "silu")
+    last = {mlp.fc: []}
+    mlp.fc.register_forward_hook(lambda layer, _, y: last[layer].append(y[:, 3, :]))
+    with torch.inference_mode():
+        save_checkpoint(mlp, tmp_path)
+    assert_same_layer(load_mlp(tmp_path), mlp)
 
 
 def test_an_engine_folder_is_told_from_a_checkpoint(tmp_path):

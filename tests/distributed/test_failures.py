@@ -41,10 +41,10 @@ def survivors(output):
         (3, "raise", r"rank 1 raised ValueError: a bad batch"),
         (2, "raise@start", r"rank 1 raised ValueError: a bad batch"),
         (2, "exit", r"rank 1 called sys.exit\(3\)"),
-        (2, "leave", r"rank 0 waits in an all-reduce of float16 \[2, 8\], but rank 1 has exited"),
+        (2, "leave", r"rank 0 waits in an all-reduce of float32 \[2, 8\], but rank 1 has exited"),
         (2, "leave@built", r"rank 0 waits in an engine's first call, but rank 1 has exited"),
         (2, "kill", r"(?i)signal:? 9"),
-        (2, "stall", r"rank 0 timed out after 1 s in an all-reduce of float16 \[2, 8\]"),
+        (2, "stall", r"rank 0 timed out after 1 s in an all-reduce of float32 \[2, 8\]"),
         (2, "stall@start", r"(?s)Timeout \(0:00:01\).*wait_for_every_rank_to_start_mpi"),
         pytest.param(
             2, "stall cuda tensorrt", r"rank 0 timed out .* collective on the GPU", marks=GPU

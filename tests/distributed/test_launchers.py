@@ -102,6 +102,15 @@ def test_the_commands_work_alone_in_a_task_of_srun(launcher, under, tmp_path, ca
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["ranks"] == 1
 
 
+def test_a_worker_without_mpi_saves_every_rank_in_turn(under, tmp_path):
+    under(TORCHRUN)
+    shards = [glulam.shard(Case().model(), glulam.Mapping(4, rank, tp_size=4)) for rank in range(4)]
+    for shard in shards:
+        glulam.build(shard, backend="torch").save(tmp_path / "engine")
+        save_checkpoint([shard], tmp_path / "checkpoint")
+    assert len(list(tmp_path.glob("*/rank*"))) == 8
+
+
 def test_a_collective_under_a_plain_srun_is_refused(under):
     under(SRUN)
     with pytest.raises(ParallelError, match=r"rank 5 of 8, but was started without MPI.*=pmix"):

@@ -78,8 +78,8 @@ def test_groups_are_consecutive_ranks():
         ({"tp_size": 0}, "at least 1"),
         ({"rank": 0.5}, "integer"),
         ({"tp_size": True}, "integer"),
-        ({"world_size": 10**9, "tp_size": 10**9}, "world_size .* at most 1,048,576"),
-        ({"pp_size": 10**9}, "pp_size .* at most 1,048,576"),
+        ({"world_size": 10**9, "tp_size": 10**9}, "world_size .* at most 16,777,216"),
+        ({"pp_size": 10**9}, "pp_size .* at most 16,777,216"),
     ],
 )
 def test_a_mapping_that_cannot_be_is_refused(options, message):

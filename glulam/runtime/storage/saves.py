@@ -107,8 +107,8 @@ def saving(folder: safe_folder.PathLike) -> Iterator[PendingSave]:
 def save(engine: Savable, folder: safe_folder.PathLike) -> None:
     """Save one rank: with the others of a live job, or as one of a series from this process."""
     path, ranks = Path(folder).expanduser().resolve(), engine.mapping.world_size
-    place = mpi.mpi_rank(), mpi.mpi_world_size()
-    if ranks > 1 and job.launched() and (engine.mapping.rank, ranks) == place:
+    live = ranks > 1 and job.launched()
+    if live and (engine.mapping.rank, ranks) == (mpi.mpi_rank(), mpi.mpi_world_size()):
         _save_together(engine, path)
     else:
         with _saving_in_turn:
