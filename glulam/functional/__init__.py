@@ -49,6 +49,15 @@ from glulam.functional.elementwise import (
     sub,
     where,
 )
+from glulam.functional.enums import (
+    AllReduceStrategy,
+    AttentionMaskType,
+    LayerNormPositionType,
+    LayerNormType,
+    MLPType,
+    PositionEmbeddingType,
+    RotaryScalingType,
+)
 from glulam.functional.indexing import (
     gather,
     gather_nd,
@@ -106,6 +115,13 @@ from glulam.functional.tensor import Tensor, constant
 
 __all__ = [
     "ACT2FN",
+    "AllReduceStrategy",
+    "AttentionMaskType",
+    "LayerNormPositionType",
+    "LayerNormType",
+    "MLPType",
+    "PositionEmbeddingType",
+    "RotaryScalingType",
     "Tensor",
     "abs",
     "add",

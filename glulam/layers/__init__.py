@@ -4,6 +4,7 @@ from glulam.layers.cache import Cache
 from glulam.layers.channels import shard_together
 from glulam.layers.linear import ColumnLinear, Linear, RowLinear
 from glulam.layers.mlp import MLP, FusedGatedMLP, GatedMLP
+from glulam.layers.norm import GroupNorm, LayerNorm, RmsNorm
 
 __all__ = [
     "MLP",
@@ -11,7 +12,10 @@ __all__ = [
     "ColumnLinear",
     "FusedGatedMLP",
     "GatedMLP",
+    "GroupNorm",
+    "LayerNorm",
     "Linear",
+    "RmsNorm",
     "RowLinear",
     "shard_together",
 ]

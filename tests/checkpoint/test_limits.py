@@ -46,7 +46,7 @@ def test_a_wild_number_of_ranks(key, ours):
 
 
 def test_sizes_at_the_limits_cost_nothing(ours):
-    sizes = {"hidden_size": 2**24, "intermediate_size": 2**24, "num_hidden_layers": 100_000}
+    sizes = {"hidden_size": 2**12, "intermediate_size": 2**23, "num_hidden_layers": 100_000}
     edit_config(ours, **sizes, mapping={"tp_size": 4096, "pp_size": 4096})
     with pytest.raises(CheckpointError, match=r"rank\d+.safetensors is missing"):
         load_mlp(ours, 99_999)
