@@ -176,3 +176,12 @@ def test_no_padding_row_reaches_a_real_one(dtype, scheme, backend):
         if left is not None:
             engine(torch.cat([x[:129], left * x[129:]]))
         assert relative_error(engine(x[:129]), expected) < quantization_limit(dtype, scheme)
+
+
+def test_tensorrt_refuses_codes_that_widen_past_float16():
+    linear = ColumnLinear(64, 8)
+    linear.weight.data[0, 0] = 1e5
+    layer = glulam.quantize_model(linear, "int8_weight_only").half()
+    assert engine_for(layer, "torch")(torch.full((1, 64), 0.1).half()).isfinite().all()
+    with pytest.raises(glulam.errors.EngineError, match="values that float16 cannot hold"):
+        glulam.build(layer, backend="tensorrt")

@@ -11,7 +11,9 @@ from glulam.backends.tensorrt.layers import ITensor
 from glulam.backends.tensorrt.lowerings.quantized import dequantize, in_blocks, scalar
 from glulam.backends.tensorrt.lowerings.table import lowering
 from glulam.backends.tensorrt.quantized import UNIT
+from glulam.errors import EngineError
 from glulam.graph.node import Node
+from glulam.graph.passes.fold import fold
 from glulam.graph.shapes import unnamed
 from glulam.quantization.formats import Format
 
@@ -46,6 +48,8 @@ def _linear(
     Casting its operands to float32 would make TensorRT store the weight in 32 bits.
     """
     add, units = t.add, None
+    if weight_format and dtype == torch.float16 and weight in t.fixed:
+        _check_range(node, weight, weight_scale, weight_format)
     source = t.tensor(x.operands[0] if in_blocks(x_format) else x)
     if x_format and not in_blocks(x_format):
         if wide or x_format.rows:  # the input's scale comes out of the sum
@@ -76,6 +80,17 @@ def _linear(
     if bias is not None:
         y = add.binary("SUM", y, t.tensor(bias) if units is None else t.float32(bias))
     return add.cast(y, node.dtype)
+
+
+def _check_range(node: Node, codes: Node, scale: Node, format: Format) -> None:
+    """TensorRT widens codes to the layer's dtype, where the other backends scale the sums."""
+    most, scales = torch.finfo(torch.float16).max, fold(scale)
+    may_pass = format.multipliers(scales).max() * format.largest > most
+    if may_pass and format.decode(fold(codes), scales).abs().max() > most:
+        raise EngineError(
+            f"{node.path}: the quantized weight has values that float16 cannot hold, to which "
+            'TensorRT would widen it; give the layer bfloat16, or use backend="triton"'
+        )
 
 
 def _rows(t: Translator, x: ITensor) -> ITensor:
