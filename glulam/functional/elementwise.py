@@ -81,7 +81,7 @@ def promoted(*operands: Operand) -> torch.dtype:
         if isinstance(x, Tensor | torch.Tensor):
             if x.dtype == FP8:
                 raise ArgumentError(f"arithmetic needs numbers, not {spec_of(x)}; dequantize it")
-            tiers[not len(x.shape)].append(x.dtype)
+            tiers[0 if len(x.shape) else 1].append(x.dtype)
         else:
             whole = isinstance(x, Size | numbers.Integral)
             tiers[2].append(

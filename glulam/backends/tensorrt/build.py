@@ -20,7 +20,6 @@ from glulam.errors import ArgumentError, EngineError, GlulamError
 from glulam.graph.network import Network
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port, read_dim_range
-from glulam.quantization.formats import MXFP8
 
 
 def translator_into(network: Network, trt_network: Any) -> Translator:
@@ -134,11 +133,9 @@ def _layers(node: Node) -> str:
     if "group" in node.attrs:
         return "TensorRT collective over NCCL"
     format = node.attrs.get("format") or node.attrs.get("x_format")
-    composed = format is not None and format.rows == 1 and not format.exponent_scale
+    composed = format is not None and format.rows == 1
     if node.op == "quantize":
-        if composed or (format == MXFP8 and node.operands[0].dtype == torch.float16):
-            return "TensorRT, composed: maximum, divide, Q"
-        return "TensorRT dynamic Q" if format and format.exponent_scale else "TensorRT Q"
+        return "TensorRT, composed: maximum, divide, Q" if composed else "TensorRT Q"
     if node.op == "linear" and node.attrs["weight_format"]:
         return "TensorRT, composed: DQ, matmul, scale" if composed else "TensorRT DQ, matmul"
     return "TensorRT matmul" if node.op == "linear" else "TensorRT"

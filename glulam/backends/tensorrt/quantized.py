@@ -8,7 +8,7 @@ import torch
 
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.layers import ITensor, Layers
-from glulam.quantization.formats import MXFP8, SMALLEST_MAXIMUM, Format
+from glulam.quantization.formats import SMALLEST_MAXIMUM, Format
 
 UNIT = 2.0**-8
 """The Q/DQ scale of codes whose real scale is applied apart. At 1, float16 sums would overflow."""
@@ -90,20 +90,3 @@ class QuantizedLayers(Layers):
         axes = (1 << len(scales.shape)) - 1
         largest = self.output("add_reduce", scales, self.trt.ReduceOperation.MAX, axes, False)
         return self.select(self.binary("EQUAL", largest, -1.0), 1.0, UNIT)
-
-    def through(self, x: ITensor, scale: ITensor, format: Format, dtype: torch.dtype) -> ITensor:
-        """`x` quantized and dequantized."""
-        codes = self.encode(x, scale, format)
-        return self.cast(self.decode(codes, scale, format, self.number(UNIT)), dtype)
-
-    def through_mxfp8(self, x: ITensor, dtype: torch.dtype) -> ITensor:
-        """A matrix quantized in blocks of 32 with E8M0 scales, and dequantized.
-
-        On float16, TensorRT-RTX 1.6's own layer for that turns some rows into NaN.
-        """
-        if dtype == torch.float16:
-            return self.through(x, self.scale_for(x, MXFP8), MXFP8, dtype)
-        api.need_layer(self.network, "add_dynamic_quantize", "MXFP8")
-        types = self.trt.DataType
-        layer = self.add("add_dynamic_quantize", x, 1, 32, types.FP8, types.E8M0)
-        return self.dq(layer.get_output(0), layer.get_output(1), dtype, 1)

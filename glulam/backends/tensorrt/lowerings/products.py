@@ -119,20 +119,22 @@ def _blockwise(
     """The float matrix `x` and a weight, each through its blocks, padded to whole ones.
 
     TensorRT-RTX 1.6 computes wrong values, with no warning, where a partial block is cut off
-    again, and for an MXFP8 weight of under 64 rows or columns.
+    again, for an MXFP8 weight of under 64 rows or columns, and at some shapes in its own layer
+    that quantizes to MXFP8.
     """
     add, block, least = t.add, format.columns or 1, 64 if format.exponent_scale else 1
     rows, width = (max(length, least) for length in unnamed(codes.shape))
     width += -width % block
     x, weight = add.widened(x, width), t.constant(codes, "blocks", _padding(rows, width, 0))
+    x_scale, size = add.scale_for(x, x_format), format.rows or 1
+    a = add.decode(add.encode(x, x_scale, x_format), x_scale, x_format, add.number(UNIT))
     if format.exponent_scale:
         padding = _padding(rows, width // block, 127)
-        scales = t.constant(scale, "blocks", padding, add.trt.DataType.E8M0)
-        return add.through_mxfp8(x, dtype), add.dq(weight, scales, dtype, 1)
-    x_scale, size = add.scale_for(x, x_format), format.rows or 1
-    by_row = t.constant(scale, "rows", lambda s: s.repeat_interleave(size, 0)[:rows])
-    b = add.decode(weight, by_row, format, add.late_unit(x_scale))
-    return add.through(x, x_scale, x_format, dtype), add.cast(b, dtype)
+        b = add.dq(weight, t.constant(scale, "blocks", padding, add.trt.DataType.E8M0), dtype, 1)
+    else:
+        by_row = t.constant(scale, "rows", lambda s: s.repeat_interleave(size, 0)[:rows])
+        b = add.decode(weight, by_row, format, add.late_unit(x_scale))
+    return add.cast(a, dtype), add.cast(b, dtype)
 
 
 def _padding(rows: int, columns: int, byte: int) -> Callable[[torch.Tensor], torch.Tensor]:
