@@ -29,15 +29,22 @@ def built(function, x, *layers):
     ("backend", "dtype", "scheme"),
     on_triton(("float32", None), ("bfloat16", None), *(("float16", s) for s in (None, *SCHEMES))),
 )
-def test_a_residual_costs_no_kernel(backend, dtype, scheme):
+def test_a_residual_costs_no_kernel(backend, dtype, scheme, bias=True):
     hidden, ffn, counts = (1024, 2048, (1, 24, 100, 333, 2000)) if GPU else (32, 128, (1, 70))
     x = torch.randn(max(counts), hidden).to(getattr(torch, dtype))
-    mlp = quantized(GatedMLP(hidden, ffn, "silu", dtype=dtype), scheme, x)
+    mlp = quantized(GatedMLP(hidden, ffn, "silu", bias, dtype), scheme, x)
     plain, residual = built(lambda x, f: f(x), x, mlp), built(lambda x, f: x + f(x), x, mlp)
     assert residual.explain().count("\n") == plain.explain().count("\n")
     for part in (x[:count].to(plain.device) for count in counts):
         assert 2 <= len(kernels_of(residual, part)) <= len(kernels_of(plain, part))
         assert_close(residual(part), part + plain(part), dtype=dtype)
+
+
+@HERE
+def test_cublas_adds_a_residual_itself_where_there_is_no_bias():
+    test_a_residual_costs_no_kernel("triton", "float32", None, bias=False)
+    x, mlp = torch.randn(2, 100, 32), MLP(32, 64, "relu", bias=False)
+    assert "matmul" not in str(kernels_of(built(lambda x, f: f(x) + x, x, mlp), x))
 
 
 FORMULAS = {

@@ -56,6 +56,8 @@ class Matmul:
         if not x.is_contiguous() or x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
         tile, static = self.tile(max(1, len(x)), x.device), out_scale is not None
+        if tile.kernel == "cublas" and self.problem.only_adds:
+            return torch.addmm(others[0].reshape(-1, channels), x, w.T).view(*leading, channels)
         if tile.kernel == "cublas":
             y = self._cublas(x, w, bias, x_scale, w_scale).view(*leading, len(w))
             return self._finished(self.cublas_formula or self.formula, y, out_scale, *others)

@@ -48,11 +48,13 @@ class Problem:
     """Whether cuBLAS takes the product: floats, or FP8 with one scale for each operand."""
     has_residual: bool = False
     """Whether the formula has other operands, and no gate that needs a kernel after cuBLAS."""
+    only_adds: bool = False
+    """Whether all there is to do is to add one of those to a product of floats with no bias."""
 
     @property
     def may_take_cublas(self) -> bool:
-        """After cuBLAS a residual would need a kernel of its own."""
-        return self.suits_cublas and not self.has_residual
+        """After cuBLAS, any other use of a residual would need a kernel of its own."""
+        return self.suits_cublas and (self.only_adds or not self.has_residual)
 
     @property
     def row_bytes(self) -> int:

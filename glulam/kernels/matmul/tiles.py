@@ -59,9 +59,13 @@ def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
 
 
 def _unsplit(problem: Problem, tokens: int, target: Target) -> Tile:
-    """Our best tile that is one kernel, as cuBLAS is."""
+    """The best way to take a residual in one kernel, where cuBLAS would win without it."""
     if not (target.gluon and _suits_hopper(problem, tokens)):
-        return _multiplying(problem, tokens)
+        if problem.only_adds:
+            return Tile("cublas")
+        tiles = [_multiplying(problem, height) for height in (tokens, 64, 32, 16)]
+        busy = (tile for tile in tiles if 4 * tile.count(problem, tokens) >= 3 * target.processors)
+        return next(busy, tiles[-1])
     whole = (tile for tile in _candidates(problem) if tile.splits == 1)
     return min(whole, key=lambda tile: tile_cycles(problem, tokens, tile, target))
 

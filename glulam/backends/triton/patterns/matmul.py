@@ -94,7 +94,15 @@ def _problem(tail: Tail, linear: Node) -> Problem:
         widen=x.dtype != weight.dtype or exponent_scales,
         suits_cublas=w_format is None or (one_scale and aligned),
         has_residual=bool(tail.others) and not tail.layout,
+        only_adds=_only_adds(tail, linear),
     )
+
+
+def _only_adds(tail: Tail, linear: Node) -> bool:
+    """cuBLAS can do that itself."""
+    sums = trace(lambda y, other: y + other, 2), trace(lambda y, other: other + y, 2)
+    plain = len(linear.operands) == 2 and not tail.format and tail.formula in sums
+    return plain and [x.dtype for x in tail.others] == [linear.operands[0].dtype] == [linear.dtype]
 
 
 def _is_uniform(row_scales: torch.Tensor, layout: GateLayout | None) -> bool:
