@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from glulam.backends.tensorrt.lowerings import LOWERINGS
 from glulam.checkpoint import HubUnreachableError
 from glulam.distributed.launch import local_launch
 from glulam.functional import ACT2FN
+from glulam.graph.ops import OPS
 from glulam.quantization import SCHEMES
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +40,7 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["python"])
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    before = [(registry, dict(registry)) for registry in (ACT2FN, SCHEMES)]
+    before = [(registry, dict(registry)) for registry in (ACT2FN, SCHEMES, OPS, LOWERINGS)]
     yield
     for registry, entries in before:
         registry.clear()

@@ -4,11 +4,13 @@ Never make them again. For a new format, run this file to add a folder beside th
 """
 
 import os
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from support.cases import assert_same
 
 import glulam
 from glulam.backends.tensorrt import api
@@ -81,6 +83,26 @@ def test_an_old_tensorrt_engine_loads_in_its_own_tensorrt_alone(version, device,
         assert glulam.load_engine(folder).max_tokens == 8
 
 
+def test_each_op_of_format_2_gives_its_recorded_results(tmp_path):
+    shutil.unpack_archive(ENGINES / "format2" / "ops.tar.xz", tmp_path, filter="data")
+    folders = sorted(tmp_path.iterdir())
+    assert len(folders) == 30
+    for folder in folders:
+        inputs, expected = torch.load(folder / "call.pt", weights_only=True)
+        assert_same(glulam.load_engine(folder)(*inputs), expected)
+
+
+def save_each_op(folder):
+    """An engine for the samples of each op that needs one rank, beside a call and its results."""
+    table = runpy.run_path(str(Path(__file__).parents[1] / "graph" / "test_ops.py"))
+    for name in table["ALONE"]:
+        table["check"](name, "float16", "torch", True, folder / name)
+        samples = table["samples_of"](name, "float16")
+        inputs = torch.zeros(table["N"]), table["Samples"](name, samples).inputs
+        results = [y for sample in samples for y in table["computed"](name, *sample)]
+        torch.save((inputs, results), folder / name / "call.pt")
+
+
 if __name__ == "__main__":
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # as in the tests, since a run must match its build
     mlp = glulam.layers.GatedMLP(8, 20, "silu", bias=False, dtype="float16")
@@ -93,5 +115,7 @@ if __name__ == "__main__":
             for rank in range(ranks):
                 shard = glulam.shard(model, glulam.Mapping(ranks, rank, tp_size=ranks))
                 draft.add(glulam.build(shard, max_tokens=8, backend=backend))
-    shutil.make_archive(root / "tensorrt", "xztar", root / "tensorrt")  # a tenth of the size
-    shutil.rmtree(root / "tensorrt")
+    save_each_op(root / "ops")
+    for name in ("tensorrt", "ops"):
+        shutil.make_archive(root / name, "xztar", root / name)  # a tenth of the size
+        shutil.rmtree(root / name)
