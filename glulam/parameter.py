@@ -56,8 +56,8 @@ class Parameter(torch.nn.Parameter):
     @value.setter
     def value(self, value: Any) -> None:
         data = as_tensor(value)
-        if data.dim() == 0 and self.shape == (1,):
-            data = data.reshape(1)
+        if {data.shape, self.shape} == {(), (1,)}:
+            data = data.reshape(self.shape)
         device = data.device if self.is_meta else self.device
         kept = torch.empty(self.shape, dtype=self._dtype_for(data), device=device)
         kept.copy_(data)

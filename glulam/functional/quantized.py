@@ -8,10 +8,10 @@ import torch
 
 from glulam.dtypes import FP8, DTypeLike, as_dtype, as_float_dtype, as_tensor, dtype_name
 from glulam.errors import ArgumentError
-from glulam.functional.elementwise import cast
+from glulam.functional.elementwise import Operand, as_value, cast, clip, mul, round
 from glulam.functional.shapes import transpose, view
 from glulam.functional.tensor import Tensor, Value, apply, axis_of
-from glulam.quantization.formats import Format, Quantized
+from glulam.quantization.formats import INT8_PER_ROW, Format, Quantized
 
 
 def quantize_to(x: Value, format: Format, scale: Value | None = None) -> Quantized[Any]:
@@ -35,6 +35,18 @@ def dequantize(
     """`input * scale_factor` for FP8 or INT8 codes, as `output_type`."""
     dtype = as_float_dtype(output_type)
     return _along_axis("dequantize", input, scale_factor, input.dtype, axis, dtype=dtype)
+
+
+def quantize_tensor(x: Value, scale: Operand) -> Any:
+    """The int8 nearest to `x` times `scale`, from -128 to 127. `quantize` divides instead."""
+    scaled = mul(cast(x, torch.float32), as_value(scale, torch.float32))
+    return cast(clip(round(scaled), -128, 127), torch.int8)
+
+
+def quantize_per_token(x: Value) -> tuple[Any, Any]:
+    """int8 codes, and float32 scales of [..., 1]: each token's largest magnitude over 127."""
+    tokens = quantize_to(x, INT8_PER_ROW)
+    return tokens.codes, tokens.scale
 
 
 def _along_axis(op: str, x: Value, scale: Any, codes: torch.dtype, axis: int, **attrs: Any) -> Any:

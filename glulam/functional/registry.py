@@ -80,12 +80,15 @@ class Activation:
 
     def __call__(
         self,
-        x: Value | Term,
+        x: Value | Term | None = None,
         *args: Any,
         layout: str | None = None,
         glu_interleave_size: int | None = None,
         **params: Any,
     ) -> Any:
+        x = params.pop("input", None) if x is None else x  # TensorRT-LLM has both names
+        if x is None:
+            raise ArgumentError(f"{self.name} needs a tensor, as x or as input")
         gate_layout = self.layout(layout, glu_interleave_size)
         if isinstance(x, Term):  # called from another formula
             return self.function(x, *args, **params)

@@ -1,5 +1,5 @@
-"""TensorRT-LLM's import path for `quantize` and `dequantize`."""
+"""TensorRT-LLM's import path for the functions that quantize and dequantize."""
 
-from glulam.functional.quantized import dequantize, quantize
+from glulam.functional.quantized import dequantize, quantize, quantize_per_token, quantize_tensor
 
-__all__ = ["dequantize", "quantize"]
+__all__ = ["dequantize", "quantize", "quantize_per_token", "quantize_tensor"]
