@@ -1,6 +1,17 @@
 """The names that `glulam` itself has."""
 
-from glulam import errors, functional, layers, logger, mapping, network, ops, quantization, runtime
+from glulam import (
+    errors,
+    functional,
+    layers,
+    logger,
+    mapping,
+    network,
+    ops,
+    plugin,
+    quantization,
+    runtime,
+)
 from glulam._version import __version__
 from glulam.backends.tensorrt.api import str_dtype_to_trt
 from glulam.builder import Builder, BuilderConfig, build
@@ -44,6 +55,7 @@ __all__ = [
     "net_guard",
     "network",
     "ops",
+    "plugin",
     "quantization",
     "quantize_model",
     "register_activation",

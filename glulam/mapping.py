@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, asdict, dataclass, fields
+from typing import Any, Self
 
-from glulam.errors import ArgumentError, whole_number
+from glulam.errors import ArgumentError, unknown, whole_number
 
 __all__ = ["Mapping"]
 
 MOST_RANKS = 2**24
 _MOST_LAYERS = 2**20
 
+_UNDIVIDED: dict[str, tuple[Any, ...]] = {
+    "cp_size": (1,),
+    "cp_config": (None, {}),
+    "attn_cp_size": (-1, 1),
+    "moe_cluster_size": (-1, 1),
+    "pp_partition": (None,),
+    "enable_attention_dp": (False,),
+    "enable_lm_head_tp_in_adp": (False,),
+    "auto_parallel": (False,),
+}
+"""TensorRT-LLM's other ways to divide a model, with the values that leave each unused."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, init=False)
 class Mapping:
     """One rank's place in a job. Tensor-parallel groups are consecutive ranks.
 
     With `world_size=4, tp_size=2, pp_size=2` the TP groups are [0, 1] and [2, 3], and the
     pipelines [0, 2] and [1, 3]. A world larger than `tp_size * pp_size` holds replicas.
+    For experts `tp_size` is `moe_tp_size * moe_ep_size`, of which one at -1 takes what is left.
     """
 
     world_size: int = 1
@@ -26,12 +40,38 @@ class Mapping:
     gpus_per_node: int = 8
     tp_size: int = 1
     pp_size: int = 1
+    _: KW_ONLY
+    moe_ep_size: int = 1
 
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value, least = getattr(self, field.name), int(field.name != "rank")
+    cp_size, cp_rank = 1, 0
+
+    def __init__(
+        self,
+        world_size: int = 1,
+        rank: int = 0,
+        gpus_per_node: int = 8,
+        tp_size: int = 1,
+        pp_size: int = 1,
+        *,
+        moe_tp_size: int = -1,
+        moe_ep_size: int = -1,
+        **others: Any,
+    ) -> None:
+        if moe_ep_size == -1:
+            moe_ep_size = max(1, tp_size // moe_tp_size) if moe_tp_size > 0 else 1
+        values = world_size, rank, gpus_per_node, tp_size, pp_size, moe_ep_size
+        for field, value in zip(fields(self), values, strict=True):
+            least = int(field.name != "rank")
             value = whole_number(f"Mapping's {field.name}", value, MOST_RANKS, least)
             object.__setattr__(self, field.name, value)
+        if self.tp_size % self.moe_ep_size or moe_tp_size not in (-1, self.moe_tp_size):
+            raise ArgumentError(f"moe_tp_size times moe_ep_size must be tp_size={self.tp_size}")
+        known = _UNDIVIDED | {"attn_tp_size": (-1, self.tp_size)}
+        for name, value in others.items():
+            if name not in known:
+                raise unknown("option of Mapping", name, [*vars(self), "moe_tp_size", *known])
+            if value not in known[name]:
+                raise ArgumentError(f"glulam has no {name}={value!r}; divide by tp_size instead")
         if self.world_size % (self.tp_size * self.pp_size):
             raise ArgumentError(
                 f"world_size={self.world_size} must be a multiple of "
@@ -39,6 +79,17 @@ class Mapping:
             )
         if self.rank >= self.world_size:
             raise ArgumentError(f"rank={self.rank} must be below world_size={self.world_size}")
+
+    @classmethod
+    def from_dict(cls, mapping: dict[str, Any]) -> Self:
+        return cls(**mapping)
+
+    def to_dict(self) -> dict[str, int]:
+        return asdict(self) | {"moe_tp_size": self.moe_tp_size, "cp_size": self.cp_size}
+
+    @property
+    def moe_tp_size(self) -> int:
+        return self.tp_size // self.moe_ep_size
 
     @property
     def tp_rank(self) -> int:
@@ -72,6 +123,10 @@ class Mapping:
         return next(group for group in self.pp_groups if self.rank in group)
 
     @property
+    def cp_group(self) -> list[int]:
+        return [self.rank]
+
+    @property
     def node_rank(self) -> int:
         return self.rank // self.gpus_per_node
 
@@ -81,6 +136,9 @@ class Mapping:
 
     def has_tp(self) -> bool:
         return self.tp_size > 1
+
+    def has_cp(self) -> bool:
+        return False
 
     def has_pp(self) -> bool:
         return self.pp_size > 1

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from glulam.arrays import torch_to_numpy
 from glulam.dtypes import FLOATS, DTypeLike, as_dtype, as_tensor, dtype_name
 from glulam.errors import ArgumentError
 from glulam.functional.tensor import Tensor, lift
@@ -18,10 +19,20 @@ __all__ = ["Parameter"]
 
 
 class Parameter(torch.nn.Parameter):
-    """A weight, given as data or as a shape. One that is never set is random (Xavier)."""
+    """A weight, given as data or as a shape. One that is never set is random (Xavier).
+
+    One that `is_buffer` takes no gradient. `prefer_managed` is a hint that changes no result.
+    """
+
+    is_buffer = _given = False
 
     def __new__(
-        cls, value: Any = None, shape: Sequence[int] | None = None, dtype: DTypeLike = None
+        cls,
+        value: Any = None,
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike = None,
+        is_buffer: bool = False,
+        prefer_managed: bool = False,
     ) -> Self:
         if value is not None:
             data = as_tensor(value)
@@ -30,7 +41,8 @@ class Parameter(torch.nn.Parameter):
             raise ArgumentError("a Parameter needs a value or a shape")
         else:
             data = cls._initial(tuple(shape), as_dtype(dtype))
-        return cls._around(data, data.dtype in FLOATS)
+        trainable = data.dtype in FLOATS and not is_buffer
+        return cls._around(data, trainable, is_buffer=is_buffer, _given=value is not None)
 
     @classmethod
     def _around(cls, data: torch.Tensor, requires_grad: bool, **state: Any) -> Self:
@@ -74,6 +86,23 @@ class Parameter(torch.nn.Parameter):
         """The data, inside `net_guard` too."""
         return self.detach()
 
+    @property
+    def _value(self) -> Any:
+        """The data as numpy's, which TensorRT-LLM's loaders read. A GPU's is a read-only copy."""
+        if self.is_meta:
+            return None
+        array = torch_to_numpy(self)
+        array.flags.writeable = self.is_cpu
+        return array
+
+    @_value.setter
+    def _value(self, value: Any) -> None:
+        self.value = value
+
+    def is_inited(self) -> bool:
+        """Whether it was made of data, or has been given some by `value` or a loader."""
+        return self._given and not self.is_meta
+
     def _dtype_for(self, data: torch.Tensor) -> torch.dtype:
         """The dtype in which `data` is kept, if it can be this parameter's value at all."""
         if data.shape != self.shape:
@@ -95,10 +124,12 @@ class Parameter(torch.nn.Parameter):
             torch.utils.swap_tensors(self, self._around(data, self.requires_grad, **self.__dict__))
         else:
             self.data = data
+        self._given = True
 
     def _prepare_for(self, data: torch.Tensor) -> torch.Tensor:
         """`data` as `load_state_dict` may copy or assign it, which it does with no checks."""
         self._dtype_for(data)
+        self._given = True
         return data
 
     def read(self) -> torch.Tensor:
@@ -173,7 +204,7 @@ class Scale(Parameter):
         return super()._dtype_for(data)
 
     def _prepare_for(self, data: torch.Tensor) -> torch.Tensor:
-        return data.to(self._dtype_for(data))
+        return super()._prepare_for(data).to(self.dtype)
 
     def read(self) -> torch.Tensor:
         data = self.data

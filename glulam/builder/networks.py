@@ -62,8 +62,9 @@ class Builder:
         tensor_parallel: int = 1,
         use_refit: bool = False,
         int8: bool = False,
-        *,
+        strongly_typed: bool = True,
         opt_level: int | None = None,
+        *,
         backend: str = "auto",
         **kwargs: Any,
     ) -> BuilderConfig:
@@ -82,6 +83,7 @@ class Builder:
             tensor_parallel=tensor_parallel,
             use_refit=use_refit,
             int8=int8,
+            strongly_typed=strongly_typed,
             opt_level=opt_level,
             backend=backend,
             **kwargs,

@@ -27,7 +27,7 @@ def matmul(
     """[..., m, k] x [..., k, n] -> [..., m, n], after the transposes that are asked for.
 
     As in torch, an operand of one axis is a row or a column, and the result lacks that axis.
-    Sums are in float32 even without `use_fp32_acc`, which only permits less.
+    `use_fp32_acc` changes nothing: torch sums in float32, and TensorRT as its kernel does.
     """
     a = transpose(input, -1, -2) if transa else input
     b = transpose(mat2, -1, -2) if transb else mat2

@@ -1,9 +1,14 @@
-"""TensorRT-LLM's plugin options. They are recorded and saved, and change nothing in an engine."""
+"""TensorRT-LLM's plugin options. They are recorded and saved, and change nothing in an engine.
+
+Those by which a model's code chooses its path read as off while a network is being recorded, so
+that it takes the path without plugins.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import Any, Self
 
 _PLUGINS = (
     "bert_attention",
@@ -32,14 +37,43 @@ SETTERS: dict[str, tuple[str, Any]] = {
 }
 """Each method, with the option that it sets and the value that it sets by default."""
 
+_LATER_PLUGINS = """dora fp8_rowwise_gemm gemm_allreduce gemm_swiglu low_latency_gemm
+low_latency_gemm_swiglu mamba_conv1d moe qserve_gemm"""
+_SWITCHES = """bert_attention_plugin gemm_plugin gpt_attention_plugin lora_plugin paged_kv_cache
+remove_input_padding use_custom_all_reduce bert_context_fmha_fp32_acc context_fmha enable_xqa
+fuse_fp4_quant manage_weights multiple_profiles norm_quant_fusion paged_state pp_reduce_scatter
+reduce_fusion smooth_quant_plugins streamingllm use_fp8_context_fmha use_fused_mlp
+use_paged_context_fmha user_buffer"""
+
+_PATHS: dict[str, Any] = {
+    **dict.fromkeys(f"{name}_plugin" for name in _LATER_PLUGINS.split()),
+    **dict.fromkeys(_SWITCHES.split(), False),
+    "tokens_per_block": 0,
+}
+"""The options that choose a path, each with its value when it is off."""
+
+_OFF = {option: False for option, _ in SETTERS.values()} | {"nccl_plugin": False} | _PATHS
+
+
+class ContextFMHAType(IntEnum):
+    disabled = 0
+    enabled = 1
+    enabled_with_fp32_acc = 2
+
 
 class PluginConfig:
     """Options are set as attributes, or with the methods in `SETTERS`, which return the config."""
 
-    def __init__(self) -> None:
-        vars(self).update({option: False for option, _ in SETTERS.values()})
-        self.nccl_plugin = self.use_custom_all_reduce = self.paged_kv_cache = False
-        self.tokens_per_block = 0
+    def __init__(self, **options: Any) -> None:
+        vars(self).update(_OFF, dtype="float16")
+        vars(self).update(options)
+
+    def __getattribute__(self, name: str) -> Any:
+        from glulam.graph.network import current  # that module imports this one
+
+        if name in _PATHS and current.network is not None:
+            return _PATHS[name]
+        return super().__getattribute__(name)
 
     def __getattr__(self, method: str) -> Callable[..., PluginConfig]:
         if method not in SETTERS:
@@ -51,6 +85,19 @@ class PluginConfig:
             return self
 
         return setter
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> Self:
+        """As on TensorRT-LLM's command line, a value may be "enable" or "disable"."""
+        options = {name: True if x == "enable" else x for name, x in config.items()}
+        return cls(**{name: x for name, x in options.items() if x != "disable"})
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def to_legacy_setting(self) -> None:
+        """Turn everything off."""
+        vars(self).update(_OFF)
 
     def set_nccl_plugin(
         self, dtype: str = "float16", use_custom_all_reduce: bool = False

@@ -7,17 +7,19 @@ from collections import abc
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from glulam.distributed.split import Split
 from glulam.dtypes import DTypeLike
 from glulam.errors import ArgumentError, whole_number
 from glulam.formula.gates import GateLayout
-from glulam.functional.collectives import check_workspace
+from glulam.functional.collectives import AllReduceParams, check_workspace
 from glulam.functional.registry import find_activation, unpack
 from glulam.functional.tensor import Value
 from glulam.layers.channels import shard_together, tie
 from glulam.layers.linear import ColumnLinear, RowLinear
+from glulam.layers.norm import LayerNorm
 from glulam.layers.probes import is_stock, keeps_channels_apart, only_observes
 from glulam.layers.sharded import MOST_FEATURES, Group, ShardedLinear
 from glulam.mapping import Mapping
@@ -35,6 +37,9 @@ class MLP(Module):
     ("gate_first" or "gate_second") or `glu_interleave_size` says otherwise. `act_params` are the
     activation's parameters. `quant_mode` is a `QuantMode`, a `QuantAlgo` or a scheme's name.
     `instance_id` and `workspace` served TensorRT-LLM's own all-reduce; NCCL needs neither.
+
+    `inner_layernorm`, which as a bool may stand in the place of `instance_id`, puts a `LayerNorm`
+    with `eps` before `proj`. `is_expert` leaves the sum over the ranks to the caller.
     """
 
     _columns: tuple[str, ...] = ("fc",)
@@ -53,14 +58,19 @@ class MLP(Module):
         tp_size: int = 1,
         quant_mode: SchemeLike = QuantMode.NONE,
         instance_id: int = 0,
+        eps: float = 1e-5,
+        is_expert: bool = False,
         *,
+        inner_layernorm: bool = False,
         act_params: abc.Mapping[str, Any] | None = None,
         layout: str | None = None,
         glu_interleave_size: int | None = None,
     ) -> None:
         super().__init__()
-        if instance_id is True:
-            raise ArgumentError("the ninth argument is instance_id; there is no inner_layernorm")
+        if isinstance(instance_id, bool | np.bool_):
+            instance_id, inner_layernorm = 0, inner_layernorm or bool(instance_id)
+        if inner_layernorm and tp_size != 1:
+            raise ArgumentError("inner_layernorm needs all the channels, so tp_size must be 1")
         try:
             self.hidden_act, self.act_params = hidden_act, dict(act_params or {})
         except (TypeError, ValueError):
@@ -85,7 +95,13 @@ class MLP(Module):
         with torch.device("meta"):
             for name in self._columns:
                 setattr(self, name, ColumnLinear(hidden_size, width, *common, gather_output=False))
-            self.proj = RowLinear(ffn_hidden_size, hidden_size, *common, instance_id)
+            self.proj = RowLinear(
+                ffn_hidden_size, hidden_size, *common, instance_id, is_expert=is_expert
+            )
+        self.eps, self.is_expert = eps, is_expert
+        self.inner_layernorm = (
+            LayerNorm(ffn_hidden_size, eps, dtype=dtype) if inner_layernorm else None
+        )
         self._arrange(dict.fromkeys(self.named_linears(), as_scheme(quant_mode)), self.proj.tp_size)
 
     def named_linears(self) -> dict[str, ShardedLinear]:
@@ -110,8 +126,17 @@ class MLP(Module):
             linear._reallocate(self._split_of(name, ranks, granule), schemes[name])
         tie(self.named_linears().values())
 
+    @property
+    def divides_alone(self) -> bool:
+        """An expert's parts add up only in a block that knows of them, so that must divide it."""
+        return all(
+            not getattr(x, "is_expert", False) or x.mapping for x in self.named_linears().values()
+        )
+
     def shard_(self, mapping: Mapping) -> None:
-        """Keep `mapping.rank`'s channels, unless a subclass or a wrapper needs them all."""
+        """Keep `mapping.rank`'s channels, unless a norm, a subclass or a wrapper needs them all."""
+        if self._norm is not None:
+            return
         linears = self.named_linears()
         wrapped = any(
             getattr(self, name) is not linears.get(name) for name in (*self._columns, "proj")
@@ -126,6 +151,10 @@ class MLP(Module):
 
     def as_config(self) -> MLPConfig:
         """What makes this layer again, weights apart. It raises if there is more to the layer."""
+        if self._norm is not None:
+            raise ArgumentError(
+                "a checkpoint cannot hold inner_layernorm; save the state_dict, or build an engine"
+            )
         linears = self.named_linears()
         plain = {"": is_stock(self) and only_observes(self, "forward", self.hidden_size)}
         for name in (*self._columns, "proj"):
@@ -151,6 +180,11 @@ class MLP(Module):
         return next(iter(self.named_linears().values()))
 
     @property
+    def _norm(self) -> torch.nn.Module | None:
+        """`inner_layernorm`, which a layer from an older pickle lacks."""
+        return self._modules.get("inner_layernorm")
+
+    @property
     def dtype(self) -> torch.dtype:
         return self._first.dtype
 
@@ -167,11 +201,37 @@ class MLP(Module):
         """The mode of `fc`'s scheme. "mxfp8" has none; `fc.scheme` always tells."""
         return QuantMode.from_quant_algo(self._first.scheme.algo if self._first.scheme else None)
 
-    def forward(self, hidden_states: Value, workspace: Any = None) -> Any:
-        check_workspace(workspace)
-        inner = self.fc(hidden_states)
+    @property
+    def use_fp8_qdq(self) -> bool:
+        """Whether `fc` is in the "fp8" scheme. Subclasses may keep their own answer here."""
+        return vars(self).get("use_fp8_qdq", self.quant_mode.has_fp8_qdq())
+
+    @use_fp8_qdq.setter
+    def use_fp8_qdq(self, value: bool) -> None:
+        vars(self)["use_fp8_qdq"] = value
+
+    def forward(
+        self,
+        hidden_states: Value,
+        workspace: Any = None,
+        gegelu_limit: float | None = None,
+        *,
+        lora_layer_params: Any = None,
+        all_reduce_params: AllReduceParams | None = None,
+    ) -> Any:
+        """`gegelu_limit` is the limit of "gegelu", and means nothing to another activation."""
+        check_workspace(workspace, lora_layer_params)
+        inner, params = self.fc(hidden_states), self.act_params
+        if gegelu_limit is not None and self.hidden_act == "gegelu":
+            params = params | {"limit": gegelu_limit}
         operands = unpack(inner, self.gate_layout) if self.gate_layout else (inner,)
-        return self.proj(find_activation(self.hidden_act).on(*operands, **self.act_params))
+        inner = find_activation(self.hidden_act).on(*operands, **params)
+        return self._project(inner, all_reduce_params)
+
+    def _project(self, inner: Value, params: AllReduceParams | None) -> Any:
+        """A wrapper around `proj` may take nothing but its input."""
+        inner = inner if self._norm is None else self._norm(inner)
+        return self.proj(inner) if params is None else self.proj(inner, all_reduce_params=params)
 
     plain_forward = forward
     """The stock layer's, whatever a subclass makes of `forward`."""
@@ -191,17 +251,39 @@ class GatedMLP(MLP):
 
     gate: ColumnLinear
 
-    def forward(self, hidden_states: Value, workspace: Any = None) -> Any:
-        check_workspace(workspace)
+    def forward(  # type: ignore[override]
+        self,
+        hidden_states: Value,
+        workspace: Any = None,
+        all_reduce_params: AllReduceParams | None = None,
+        *,
+        lora_layer_params: Any = None,
+    ) -> Any:
+        check_workspace(workspace, lora_layer_params)
         activation = find_activation(self.hidden_act).with_gate()
         inner = activation.on(self.fc(hidden_states), self.gate(hidden_states), **self.act_params)
-        return self.proj(inner)
+        return self._project(inner, all_reduce_params)
 
-    plain_forward = forward
+    plain_forward = forward  # type: ignore[assignment]
 
 
 class FusedGatedMLP(GatedMLP):
-    """A `GatedMLP`. The backends merge `fc` with `gate` in both, keeping the scales of each."""
+    """A `GatedMLP`. The backends merge `fc` with `gate` in both, keeping the scales of each.
+
+    A state dict may have the two as `fused_fc`, whose rows are `gate`'s and then `fc`'s.
+    """
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for name, part in self._first._parts().items():
+            if (key := f"{prefix}fused_fc.{name}") not in state_dict:
+                continue
+            if self._first.out_features % (part.rows or 1):
+                raise ArgumentError(f"{key} has a block of {part.rows} rows across gate and fc")
+            fused = state_dict.pop(key)
+            halves = fused.tensor_split(2) if part.rows else (fused, fused.clone())
+            for linear, half in zip(("gate", "fc"), halves, strict=True):
+                state_dict[f"{prefix}{linear}.{name}"] = half
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Shards add up to the whole layer, for any size, TP size, layout and scheme, in one process."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -76,6 +78,9 @@ def test_groups_are_consecutive_ranks():
         ({"world_size": 3, "tp_size": 2}, "multiple of tp_size=2"),
         ({"world_size": 2, "rank": 2}, "below world_size=2"),
         ({"tp_size": 0}, "at least 1"),
+        ({"world_size": 2, "cp_size": 2}, "no cp_size=2"),
+        ({"world_size": 4, "tp_size": 4, "moe_tp_size": 3}, "must be tp_size=4"),
+        ({"tp": 2}, "unknown option of Mapping 'tp'"),
         ({"rank": 0.5}, "integer"),
         ({"tp_size": True}, "integer"),
         ({"world_size": 10**9, "tp_size": 10**9}, "world_size .* at most 16,777,216"),
@@ -85,6 +90,13 @@ def test_groups_are_consecutive_ranks():
 def test_a_mapping_that_cannot_be_is_refused(options, message):
     with pytest.raises(ArgumentError, match=message):
         glulam.Mapping(**options)
+
+
+def test_a_mapping_takes_the_later_keywords_and_goes_through_a_dict():
+    mapping = glulam.Mapping(8, 5, tp_size=8, moe_tp_size=2, cp_config={}, attn_tp_size=8)
+    assert (mapping.moe_tp_size, mapping.moe_ep_size, mapping.cp_group) == (2, 4, [5])
+    assert glulam.Mapping.from_dict(mapping.to_dict()) == mapping != glulam.Mapping(8, 5, 8, 8)
+    assert dataclasses.replace(glulam.Mapping(4, tp_size=2), tp_size=4).moe_tp_size == 4
 
 
 def test_a_mapping_takes_numpy_integers_and_keeps_plain_ones():
