@@ -13,7 +13,7 @@ import torch
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, whole_number
 from glulam.functional.collectives import allgather, allreduce, as_group
-from glulam.functional.elementwise import Operand, as_value, cast, clip, where
+from glulam.functional.elementwise import Operand, as_value, cast, clip, sub, where
 from glulam.functional.indexing import gather_nd, take
 from glulam.functional.lengths import Lengths, arange, beside, lengths
 from glulam.functional.shapes import expand, expand_dims, flatten, unsqueeze
@@ -98,12 +98,12 @@ def gather_last_token_logits(
     if last_token_ids is None:
         return hidden_states
     if remove_input_padding:
-        return take(flatten(hidden_states, 0, -2), last_token_ids - 1, 0)
+        return take(flatten(hidden_states, 0, -2), sub(last_token_ids, 1), 0)
     if len(hidden_states.shape) != 3:
         raise ArgumentError(
             f"padded tokens are [batch, length, size], not {spec_of(hidden_states)}"
         )
-    return gather_nd(hidden_states, unsqueeze(last_token_ids - 1, -1))
+    return gather_nd(hidden_states, unsqueeze(sub(last_token_ids, 1), -1))
 
 
 def generate_alibi_slopes(
