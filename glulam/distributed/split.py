@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from glulam.formula.gates import GateLayout
+
+
+class Run(NamedTuple):
+    """`length` entries of the whole axis from `first` on, which a rank holds from `at` on."""
+
+    at: int
+    first: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -48,10 +56,23 @@ class Split:
         """How many of a rank's channels are not padding."""
         return max(0, min(self.local_channels, self.channels - rank * self.local_channels))
 
-    def _runs(self, block: int) -> tuple[int, int, int]:
-        """The number of runs, and the whole and local length of each, counted in blocks."""
-        runs = 2 if self.halves else 1
-        return runs, -(-self.size // (runs * block)), -(-self.local_size // (runs * block))
+    def runs(self, rank: int) -> list[Run]:
+        """All that `rank` holds, apart from padding."""
+        local, real = self.local_channels, self.real_channels(rank)
+        if self.halves:
+            return [Run(0, rank * local, real), Run(local, self.channels + rank * local, real)]
+        return [Run(0, rank * self.local_size, real * (2 if self.layout else 1))]
+
+    def straddles(self, block: int) -> bool:
+        """Whether a run starts inside one of the whole axis's blocks, whatever the granule."""
+        return self.halves and self.channels % block != 0
+
+    def _cuts(self, rank: int, axis: int, block: int) -> Iterator[tuple[Any, Any]]:
+        """Each run as an index of the rank's part and one of the whole, counted in blocks."""
+        for at, first, length in self.runs(rank):
+            starts, count = (at // block, first // block) if length else (0, 0), -(-length // block)
+            mine, whole = ((*[slice(None)] * axis, slice(n, n + count)) for n in starts)
+            yield mine, whole
 
     def take(
         self, whole: Any, axis: int, rank: int, block: int = 1, fill: float = 0
@@ -60,23 +81,22 @@ class Split:
 
         `whole` is only ever sliced, so it may be a tensor that is still in its file.
         """
-        runs, length, local = self._runs(block)
-        start, stop = min(rank * local, length), min((rank + 1) * local, length)
         part = None
-        for run in range(runs):
-            cut = slice(run * length + start, run * length + stop) if stop > start else slice(0, 0)
-            piece = whole[(slice(None),) * axis + (cut,)]
+        for target, source in self._cuts(rank, axis, block):
+            piece = whole[source]
             if part is None:
-                shape = (*piece.shape[:axis], runs * local, *piece.shape[axis + 1 :])
-                part = piece.new_full(shape, fill)
-            part.narrow(axis, run * local, stop - start).copy_(piece)
+                part = piece.new_full(_resized(piece, axis, self.local_size, block), fill)
+            part[target] = piece
         return torch.as_tensor(part)
 
     def join(self, parts: Sequence[torch.Tensor], axis: int, block: int = 1) -> torch.Tensor:
         """The inverse of `take`: every rank's part as one tensor, without the padding."""
-        runs, length, local = self._runs(block)
-        joined = [
-            torch.cat([part.narrow(axis, run * local, local) for part in parts], axis)
-            for run in range(runs)
-        ]
-        return torch.cat([run.narrow(axis, 0, length) for run in joined], axis)
+        whole = parts[0].new_empty(_resized(parts[0], axis, self.size, block))
+        for rank, part in enumerate(parts):
+            for source, target in self._cuts(rank, axis, block):
+                whole[target] = part[source]
+        return whole
+
+
+def _resized(x: torch.Tensor, axis: int, size: int, block: int) -> tuple[int, ...]:
+    return (*x.shape[:axis], -(-size // block), *x.shape[axis + 1 :])

@@ -46,13 +46,13 @@ def take(linear: ShardedLinear, whole: Mapping[str, Any], rank: int) -> None:
         getattr(linear, name).adopt(mine)
 
 
-def _runs(places: torch.Tensor, period: int) -> list[tuple[int, int, int]]:
-    """Each stretch of consecutive `places` within one period: its index, first place and length."""
+def _runs(places: torch.Tensor, period: int) -> list[tuple[int, int]]:
+    """Each stretch of consecutive `places` within one period: its first place and its length."""
     if len(places) == 0:
         return []
     breaks = ((places.diff() != 1) | (places[1:] % period == 0)).nonzero().flatten() + 1
     edges = [0, *breaks.tolist(), len(places)]
-    return [(at, int(places[at]), end - at) for at, end in itertools.pairwise(edges)]
+    return [(int(places[at]), end - at) for at, end in itertools.pairwise(edges)]
 
 
 def _read_weight(linear: ShardedLinear, source: Any, rank: int) -> torch.Tensor:
@@ -60,14 +60,11 @@ def _read_weight(linear: ShardedLinear, source: Any, rank: int) -> torch.Tensor:
 
     Buffers as large as a part would double peak memory: the allocator keeps those that are freed.
     """
-    split, weight = linear._split, linear.weight
-    dtype = source[0:0, 0:0].dtype if linear.scheme else weight.dtype
-    part = torch.zeros(weight.shape, dtype=dtype, device="cpu")
-    places = split.take(torch.arange(split.size, device="cpu"), 0, rank, fill=-1)
-    (real,) = (places >= 0).nonzero(as_tuple=True)
+    dtype = source[0:0, 0:0].dtype if linear.scheme else linear.weight.dtype
+    part = torch.zeros(linear.weight.shape, dtype=dtype, device="cpu")
     step = max(1, _CHUNK // part.shape[1])
-    for at, first, length in _runs(places[real], split.size // (2 if split.halves else 1)):
-        target = part.narrow(linear._axis, int(real[at]), length)
+    for at, first, length in filter(lambda run: run.length, linear._split.runs(rank)):
+        target = part.narrow(linear._axis, at, length)
         top, columns = (0, slice(first, first + length)) if linear._axis else (first, slice(None))
         for row in range(0, len(target), step):
             rows = target[row : row + step]
@@ -111,7 +108,7 @@ class _Joined:
             return self._pieces[rank][(index[0], cut) if self._axis else (cut, index[1])]
 
         runs = _runs(self._places[index[self._axis]], self._local)
-        return torch.cat([read(*run[1:]) for run in runs] or [read(0, 0)], self._axis)
+        return torch.cat([read(*run) for run in runs] or [read(0, 0)], self._axis)
 
 
 def gather(linear: ShardedLinear) -> dict[str, torch.Tensor]:
