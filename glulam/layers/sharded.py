@@ -204,12 +204,11 @@ class ShardedLinear(Module):
 
     @property
     def _format(self) -> Format | None:
-        """The weight's format. A block that lies across two halves gives its scale to each row."""
+        """The weight's format. A block that lies across two runs gives its scale to each row."""
         if self.scheme is None:
             return None
-        format, split = self.scheme.weight, self._split
-        straddles = split.halves and split.channels % (format.rows or 1)
-        return replace(format, rows=1) if straddles else format
+        format = self.scheme.weight
+        return replace(format, rows=1) if self._split.straddles(format.rows or 1) else format
 
     def _codes(self) -> torch.Tensor:
         if self._format is None or self.weight.dtype not in FLOATS:
