@@ -13,9 +13,9 @@ import torch
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, whole_number
 from glulam.functional.collectives import allgather, allreduce, as_group
-from glulam.functional.elementwise import Operand, as_value, cast, clip, sub, where
+from glulam.functional.elementwise import Operand, as_value, cast, clip, mul, sub, where
 from glulam.functional.indexing import gather_nd, take
-from glulam.functional.lengths import Lengths, arange, beside, lengths
+from glulam.functional.lengths import Lengths, arange, lengths
 from glulam.functional.shapes import expand, expand_dims, flatten, unsqueeze
 from glulam.functional.tensor import Value, constant
 from glulam.graph.shapes import spec_of
@@ -140,4 +140,4 @@ def _slopes(
 def generate_alibi_biases(slopes: Operand, key_length: Lengths) -> Any:
     """Each head's slope times each key's position, as [1, heads, 1, keys], to add to the scores."""
     slopes = as_value(slopes)
-    return cast(slopes * beside(slopes, arange(0, key_length, torch.float32)), slopes.dtype)
+    return cast(mul(slopes, arange(0, key_length, torch.float32)), slopes.dtype)
