@@ -80,7 +80,7 @@ def test_the_links_in_a_page_lead_to_files(page):
     assert not [target for target in targets if not (page.parent / target).exists()]
 
 
-@files(r"\.py$", [pytest.mark.mpi, *HERE])
+@files(r"(?<!/bert)\.py$", [pytest.mark.mpi, *HERE])  # BERT needs the hub, and has its own tests
 def test_an_example_runs(path):
     command, environment = [sys.executable, path], None
     if path.name.startswith("test_"):
