@@ -115,15 +115,13 @@ def reduce_scatter(tensor: Value, group: Sequence[int], *, rank: int | None = No
     return narrow(allreduce(tensor, group), 0, group.index(rank) * share, share)
 
 
-def check_workspace(workspace: Any, *lora: Any) -> None:
+def check_workspace(workspace: Any) -> None:
     """Later TensorRT-LLM passes LoRA parameters in the workspace's place, and those matter."""
     if not isinstance(workspace, Tensor | torch.Tensor | int | None):
         raise ArgumentError(
             f"a {type(workspace).__name__} stands where the all-reduce's workspace goes, and "
             "would be ignored; glulam has no LoRA, so pass None"
         )
-    if any(x is not None for x in lora):
-        raise ArgumentError("glulam has no LoRA; merge the adapter into the weights, and pass None")
 
 
 def as_group(ranks: Sequence[int]) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The layers. Each quantizes and shards itself, through its `quantize_` and `shard_`."""
 
+from glulam.layers.activation import Mish
 from glulam.layers.attention import (
     Attention,
     AttentionMaskType,
@@ -9,21 +10,29 @@ from glulam.layers.attention import (
     PositionEmbeddingType,
 )
 from glulam.layers.cache import Cache
+from glulam.layers.cast import Cast
 from glulam.layers.channels import shard_together
+from glulam.layers.conv import Conv1d, Conv2d, ConvTranspose2d
 from glulam.layers.embedding import Embedding, PromptTuningEmbedding
 from glulam.layers.linear import ColumnLinear, Linear, RowLinear
 from glulam.layers.lora import LoraParams
 from glulam.layers.mlp import MLP, FusedGatedMLP, GatedMLP
 from glulam.layers.norm import GroupNorm, LayerNorm, RmsNorm
+from glulam.layers.pooling import AvgPool2d
 
 __all__ = [
     "MLP",
     "Attention",
     "AttentionMaskType",
     "AttentionParams",
+    "AvgPool2d",
     "BertAttention",
     "Cache",
+    "Cast",
     "ColumnLinear",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose2d",
     "Embedding",
     "FusedGatedMLP",
     "GatedMLP",
@@ -32,6 +41,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "LoraParams",
+    "Mish",
     "PositionEmbeddingType",
     "PromptTuningEmbedding",
     "RmsNorm",

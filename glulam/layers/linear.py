@@ -20,6 +20,7 @@ from glulam.functional.collectives import (
 )
 from glulam.functional.elementwise import cast, pointwise
 from glulam.functional.tensor import Value, apply
+from glulam.layers.lora import refuse_lora
 from glulam.layers.sharded import Group, ShardedLinear
 from glulam.parameter import Parameter
 from glulam.quantization.schemes import Scheme, SchemeLike
@@ -75,7 +76,7 @@ class ColumnLinear(ShardedLinear):
     def forward(
         self, x: Value, lora_runtime_params: Any = None, lora_hidden_state: Any = None
     ) -> Any:
-        check_workspace(None, lora_runtime_params, lora_hidden_state)
+        refuse_lora(lora_runtime_params=lora_runtime_params, lora_hidden_state=lora_hidden_state)
         y = self._product(x, self.bias)
         if self.tp_group is None or self.tp_size == 1:
             return y
@@ -136,7 +137,8 @@ class RowLinear(ShardedLinear):
         lora_runtime_params: Any = None,
         all_reduce_params: AllReduceParams | None = None,
     ) -> Any:
-        check_workspace(workspace, lora_hidden_state, lora_runtime_params)
+        check_workspace(workspace)
+        refuse_lora(lora_runtime_params=lora_runtime_params, lora_hidden_state=lora_hidden_state)
         if self.is_expert and is_fused(all_reduce_params):
             raise ArgumentError(
                 "with is_expert the all-reduce is the caller's, and so is its fusion"

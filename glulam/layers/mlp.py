@@ -19,6 +19,7 @@ from glulam.functional.registry import find_activation, unpack
 from glulam.functional.tensor import Value
 from glulam.layers.channels import shard_together, tie
 from glulam.layers.linear import ColumnLinear, RowLinear
+from glulam.layers.lora import refuse_lora
 from glulam.layers.norm import LayerNorm
 from glulam.layers.probes import is_stock, keeps_channels_apart, only_observes
 from glulam.layers.sharded import MOST_FEATURES, Group, ShardedLinear
@@ -220,7 +221,8 @@ class MLP(Module):
         all_reduce_params: AllReduceParams | None = None,
     ) -> Any:
         """`gegelu_limit` is the limit of "gegelu", and means nothing to another activation."""
-        check_workspace(workspace, lora_layer_params)
+        check_workspace(workspace)
+        refuse_lora(lora_layer_params=lora_layer_params)
         inner, params = self.fc(hidden_states), self.act_params
         if gegelu_limit is not None and self.hidden_act == "gegelu":
             params = params | {"limit": gegelu_limit}
@@ -259,7 +261,8 @@ class GatedMLP(MLP):
         *,
         lora_layer_params: Any = None,
     ) -> Any:
-        check_workspace(workspace, lora_layer_params)
+        check_workspace(workspace)
+        refuse_lora(lora_layer_params=lora_layer_params)
         activation = find_activation(self.hidden_act).with_gate()
         inner = activation.on(self.fc(hidden_states), self.gate(hidden_states), **self.act_params)
         return self._project(inner, all_reduce_params)

@@ -42,10 +42,11 @@ def set_shapes(program: TensorRTProgram, context: Any, shapes: Mapping[str, Sequ
 
 def execute(context: Any, buffers: Mapping[str, torch.Tensor]) -> None:
     """Queue the engine on the current stream, for the shapes that were set."""
+    spare = max(tensor.data_ptr() for tensor in buffers.values())  # an empty one needs an address
     for name, tensor in buffers.items():
         if not tensor.is_contiguous():
             raise ArgumentError(f"on a context of your own, {name} must be contiguous")
-        if not context.set_tensor_address(name, tensor.data_ptr()):
+        if not context.set_tensor_address(name, tensor.data_ptr() or spare):
             raise api.failure(f"take the buffer for {name}")
     stream = torch.cuda.current_stream()
     with nccl.watched(_groups.get(context, ()), stream.device):
