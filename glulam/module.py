@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -34,16 +35,8 @@ class Module(torch.nn.Module):
             with network._inside(self):
                 return super().__call__(*args, **kwargs)
         except GlulamError as error:
-            self._name_layer_in(error)
+            name_layer_in(error, self)
             raise
-
-    def _name_layer_in(self, error: GlulamError) -> None:
-        """Called by each layer that the error passes, so that the outermost gives the path."""
-        if error.raised_in is None:
-            error.raised_in = self
-        for path, module in self.named_modules(prefix=type(self).__name__):
-            if module is error.raised_in:
-                error.layer = path
 
     def register_network_output(self, name: str, value: Tensor) -> None:
         """Remember an inner value, so that it can be marked as an output for debugging."""
@@ -91,6 +84,15 @@ class Module(torch.nn.Module):
                     error.layer = prefix + name
                     raise
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def name_layer_in(error: GlulamError, outer: torch.nn.Module) -> None:
+    """Give `error` the path in `outer` of the innermost layer, ours or torch's, that it passed."""
+    paths = {id(module): path for path, module in outer.named_modules(prefix=type(outer).__name__)}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        layer = frame.f_code.co_name in ("__call__", "_call_impl") and frame.f_locals.get("self")
+        if id(layer) in paths:
+            error.raised_in, error.layer = layer, paths[id(layer)]
 
 
 def _succeed(old: Parameter, new: torch.nn.Parameter) -> None:

@@ -13,13 +13,15 @@ from glulam.builder.examples import Example
 from glulam.builder.networks import Builder
 from glulam.builder.verify import verify
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
-from glulam.errors import ArgumentError, whole_number
+from glulam.errors import ArgumentError, GlulamError, whole_number
+from glulam.functional.from_torch import SizesInTorch
 from glulam.functional.tensor import Tensor, constant
 from glulam.graph.network import Network, net_guard
 from glulam.graph.passes.tokens import is_tokenwise
 from glulam.graph.ports import Port, ShapeRange
 from glulam.graph.shapes import DYNAMIC
 from glulam.mapping import Mapping
+from glulam.module import name_layer_in
 from glulam.runtime.engine import Engine
 from glulam.runtime.signature import Signature, Tree, describe
 
@@ -82,12 +84,23 @@ def _record(
 
     root = "y'" if any(port.name.partition(".")[0] == "y" for port in ports) else "y"
     with net_guard(builder.create_network()) as network, network._inside(module):
-        network._follows_torch = True
+        network._follows_torch, network._device = True, _device_of(module, example or {})
         tensors = {port.name: Tensor._of(network._add_input(port), network) for port in ports}
-        result = describe(call(module, tensors), root, mark)
+        try:
+            with SizesInTorch():
+                returned = call(module, tensors)
+        except GlulamError as error:
+            name_layer_in(error, module)
+            raise
+        result = describe(returned, root, mark)
     if example:
         verify(module, network, example, call, root)
     return network, result
+
+
+def _device_of(module: torch.nn.Module, example: dict[str, torch.Tensor]) -> torch.device:
+    tensors = (*module.parameters(), *module.buffers(), *example.values())
+    return next((x.device for x in tensors if not x.is_meta), torch.device("cpu"))
 
 
 def _record_tokens(
@@ -144,12 +157,16 @@ def _input_of(module: torch.nn.Module) -> torch.Tensor:
 
 def _mapping_of(module: torch.nn.Module, groups: Sequence[Sequence[int]]) -> Mapping:
     """The rank that `shard` or `load_mlp` made the module for, or else this process's."""
-    layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "quantize_")]
+    layers: list[Any] = [
+        layer
+        for layer in module.modules()
+        if hasattr(layer, "quantize_") or hasattr(layer, "shard_")
+    ]
     mappings = {layer.mapping for layer in layers if getattr(layer, "mapping", None)}
     if len(mappings) > 1:
         raise ArgumentError(f"one engine cannot hold the parts of several ranks: {mappings}")
     divided = [layer for layer in layers if getattr(layer, "tp_size", 1) > 1]
-    groups = groups or [layer.tp_group for layer in divided if layer.tp_group]
+    groups = groups or [x.tp_group for x in divided if getattr(x, "tp_group", None)]
     if mappings or not groups:
         return mappings.pop() if mappings else Mapping()
     world = max(mpi_world_size(), max(groups[0]) + 1)

@@ -18,6 +18,7 @@ class Aliases:
 
     def __init__(self, base: Any) -> None:
         self._members = weakref.WeakValueDictionary({id(base): base})
+        self.of_data: bool = base._is_data
 
     def add(self, view: Any, source: Any) -> None:
         node, region = view._node, source._region

@@ -180,26 +180,26 @@ def not_op(input: Value) -> Any:
     return apply("elementwise", input, kind="not")
 
 
-def _of_floats(x: Operand) -> Value:
+def of_floats(x: Operand) -> Value:
     """As in torch, a function of integers gives float32."""
     return as_value(x, promoted(as_operand(x), 1.0))
 
 
 def sqrt(input: Operand) -> Any:
-    return pointwise(lambda x: x.sqrt(), _of_floats(input))
+    return pointwise(lambda x: x.sqrt(), of_floats(input))
 
 
 def exp(input: Operand) -> Any:
-    return pointwise(lambda x: x.exp(), _of_floats(input))
+    return pointwise(lambda x: x.exp(), of_floats(input))
 
 
 def log(input: Operand) -> Any:
-    return pointwise(lambda x: x.log(), _of_floats(input))
+    return pointwise(lambda x: x.log(), of_floats(input))
 
 
 def of_kind(kind: str, input: Operand) -> Any:
     """One of the elementwise op's functions of floats."""
-    return apply("elementwise", _of_floats(input), kind=kind)
+    return apply("elementwise", of_floats(input), kind=kind)
 
 
 def sin(input: Operand) -> Any:

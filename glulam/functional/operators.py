@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -48,6 +48,23 @@ def _comparing(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return lambda x, other: NotImplemented if isinstance(other, str | None) else compare(x, other)
 
 
+def _augmented(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """`x += y` changes every name for `x` in torch, and one in TensorRT-LLM.
+
+    So with a `Builder` the other names cannot be used afterwards.
+    """
+
+    def method(x: Any, other: Any) -> Any:
+        result = function(x, other)
+        if x.network._follows_torch:
+            return x._overwrite(result)
+        x._spoil_views()
+        x._spoiled = True
+        return result
+
+    return method
+
+
 class Operators:
     """The part of `Tensor` that Python calls for an operator."""
 
@@ -66,8 +83,23 @@ class Operators:
     def __abs__(self: Any) -> Any:
         return functional.abs(self)
 
-    def __bool__(self) -> bool:
-        raise ArgumentError("a network's Tensor has no value yet, so code cannot branch on it")
+    def __bool__(self: Any) -> bool:
+        """TensorRT-LLM's code asks so whether a tensor was given. torch's asks for its value."""
+        if self.dtype == torch.bool or self.network._follows_torch:
+            raise ArgumentError("a network's Tensor has no value yet, so code cannot branch on it")
+        return True
+
+    def __len__(self: Any) -> int:
+        return self.size(0)
+
+    def __iter__(self: Any) -> Iterator[Any]:
+        return iter(self.unbind())
+
+    def __getitem__(self: Any, index: Any) -> Any:
+        return self.__torch_function__(torch.Tensor.__getitem__, (), (self, index))
+
+    def __setitem__(self: Any, index: Any, value: Any) -> None:
+        self.__torch_function__(torch.Tensor.__setitem__, (), (self, index, value))
 
     def __float__(self) -> NoReturn:
         raise ArgumentError("a network's Tensor has no value yet, so it cannot become a number")
@@ -78,6 +110,6 @@ class Operators:
 for _name, _function in BINARY.items():
     setattr(Operators, f"__{_name}__", _function)
     setattr(Operators, f"__r{_name}__", lambda x, other, f=_function: f(other, x))
-    setattr(Operators, f"__i{_name}__", lambda x, other, f=_function: x._overwrite(f(x, other)))
+    setattr(Operators, f"__i{_name}__", _augmented(_function))
 for _name, _function in COMPARISONS.items():
     setattr(Operators, f"__{_name}__", _comparing(_function))

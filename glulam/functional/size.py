@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import numbers
 import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
+
 from glulam import functional
 from glulam.errors import ArgumentError
 from glulam.graph.network import Network
-from glulam.graph.shapes import DYNAMIC, Dim, Length, bind, names_in
+from glulam.graph.shapes import DYNAMIC, LONGEST_AXIS, Dim, Length, evaluate, least
 
 
 def _whole(op: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
@@ -46,17 +47,44 @@ def _ordering(op: Callable[[int, Any], bool]) -> Callable[[Size, Any], bool]:
     return method
 
 
+def _at_corners(op: Callable[[Any, Any], Any]) -> Callable[[Any, Any], list[int]]:
+    return lambda a, b: [pick(op(x, y) for x in a for y in b) for pick in (min, max)]
+
+
+_ON_BOUNDS: dict[str, Callable[..., Any]] = {
+    "number": lambda n: [n, n],
+    "add": _at_corners(operator.add),
+    "mul": _at_corners(operator.mul),
+    "floordiv": _at_corners(lambda a, b: a // (b or 1)),
+    "min": _at_corners(min),
+    "broadcast": lambda a, b: [min(*a, *b), max(*a, *b)],
+}
+
+
 def _extremes(length: Length, network: Network) -> list[int]:
-    """`length` at each corner of its axes' ranges; nothing if one of them has no range."""
-    names = names_in(length)
-    corners = itertools.product(*(network._bounds(name) for name in names))
-    return [bind(length, dict(zip(names, c, strict=True))) for c in corners]
+    """A number that `length` is never below, and one that it is never above."""
+    return evaluate(length, lambda name: network._bounds(name) or {0, LONGEST_AXIS}, _ON_BOUNDS)
 
 
-class Size:
+def smaller(a: Any, b: Any) -> Any:
+    """Of two ints or sizes. It is one of the two wherever the axes' ranges tell which."""
+    if not isinstance(gap := a - b, Size):
+        return a if gap < 0 else b
+    bounds = _extremes(gap.dim, gap.network)
+    if max(bounds) <= 0 or min(bounds) >= 0:
+        return a if max(bounds) <= 0 else b
+    return size_of(least(length_of(a), length_of(b)), gap.network)
+
+
+def larger(a: Any, b: Any) -> Any:
+    return a + b - smaller(a, b)
+
+
+class Size(torch.SymInt):
     """Equals -1, but remembers its axis, so that views and arithmetic get the real length.
 
-    It is no `int`, since Python would then compute `0.5 * size` with -1 and never ask it.
+    It is no `int`, since Python would then compute `0.5 * size` with -1 and never ask it. Being a
+    `SymInt` gets it past the checks that torch makes of arguments, to the table of its functions.
     """
 
     __array_ufunc__ = None
@@ -64,8 +92,22 @@ class Size:
     def __init__(self, dim: Dim, network: Network) -> None:
         self.dim, self.network = dim, network
 
+    @property
+    def __torch_function__(self) -> Any:
+        """Without this, torch's own `data * size` would compute with a placeholder.
+
+        It is hidden while a mode gets the calls, because torch takes an argument that has it for
+        a whole list of lengths, and so finds one too many in `torch.zeros(size, 8)`.
+        """
+        if torch._C._is_torch_function_mode_enabled():
+            raise AttributeError("__torch_function__")
+        return functional.Tensor.__torch_function__
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) or other == DYNAMIC
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __hash__(self) -> int:
         return hash(DYNAMIC)
@@ -83,6 +125,7 @@ class Size:
         )
 
     __float__ = __index__
+    node = property(__index__)  # where torch looks for a SymInt's value
 
     __add__ = __radd__ = _whole(operator.add)
     __mul__ = __rmul__ = _whole(operator.mul)
@@ -94,6 +137,9 @@ class Size:
     def __mod__(self, other: Any) -> Any:
         rest = self - self // other * other
         return _Remainder(rest.dim, self.network) if isinstance(rest, Size) else rest
+
+    def __rmod__(self, other: Any) -> Any:
+        return other - other // self * self
 
     def __neg__(self) -> Any:
         return self * -1
@@ -108,6 +154,9 @@ class Size:
         if isinstance(other, numbers.Integral) and int(other) > 0:
             return math.prod([self] * int(other))
         return functional.pow(self, other)
+
+    def __rpow__(self, other: Any) -> Any:
+        return functional.pow(other, self)
 
 
 class _Remainder(Size):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dis
-import sys
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -13,7 +13,7 @@ from glulam import functional
 from glulam.dtypes import DTypeLike, as_dtype, as_tensor, together
 from glulam.errors import ArgumentError
 from glulam.functional.aliases import VIEWS, Aliases
-from glulam.functional.operators import BINARY, COMPARISONS, Operators
+from glulam.functional.operators import Operators
 from glulam.functional.size import Size, length_of, size_of
 from glulam.graph.network import Network, current, default_net
 from glulam.graph.node import Node
@@ -22,17 +22,47 @@ from glulam.graph.ports import Port, read_dim_range
 from glulam.graph.shapes import DYNAMIC, Spec, may_equal, spec_of
 
 
+class _Rank(int):
+    """`ndim`, which is a number in torch and a method in TensorRT-LLM."""
+
+    def __get__(self, tensor: Tensor | None, owner: Any) -> Any:
+        return owner.rank if tensor is None else _Rank(tensor.rank())
+
+    def __call__(self) -> int:
+        return int(self)
+
+
+class _Device:
+    """Equals `trt.TensorLocation.DEVICE` and its name, and needs no TensorRT."""
+
+    name = "DEVICE"
+
+    def __eq__(self, other: object) -> bool:
+        return getattr(other, "name", other) == self.name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
 class Tensor(Operators):
     """A value in a network. Made directly, it is an input of the current network.
 
     -1 in `shape` marks a dynamic axis. `dim_range` maps a name for each axis to a list with one
     entry for each profile: an int, or (min, opt, max). `Tensor(trt_tensor=t)` instead wraps an
     input or a layer's result that you added to `default_trtnet()`; an input may have a `dim_range`.
+
+    Beside the methods here it has those of torch's that `from_torch` records.
     """
 
     _aliases: Aliases | None = None
     _region: tuple[Any, ...] = ()
     _spoiled = False
+    _is_data = False  # it stands for a torch tensor that was given to one of torch's functions
+    _name: str | None = None
+    _is_port = False
+
+    ndim = _Rank()
+    is_nested = requires_grad = False
 
     def __init__(
         self,
@@ -40,13 +70,19 @@ class Tensor(Operators):
         dtype: DTypeLike = None,
         shape: Sequence[int] | None = None,
         dim_range: Mapping[str, Sequence[Any]] | None = None,
-        *,
+        is_network_input: bool = True,
+        location: Any = "DEVICE",
+        network: Network | None = None,
         trt_tensor: Any = None,
     ) -> None:
-        self.network = network = default_net()
-        self.name = name
+        self.network = network = network or default_net()
+        self.location, self._name, self._is_port = location, name, trt_tensor is None
         if trt_tensor is not None:
+            self._is_port = name is None and trt_tensor.is_network_input
             name, dtype, shape = trt_tensor.name, trt_tensor.dtype, trt_tensor.shape
+            self._name = self._name or name
+        elif not is_network_input:
+            raise ArgumentError("a Tensor that is no input of the network needs a trt_tensor")
         if name is None or shape is None or min(map(int, shape), default=0) < DYNAMIC:
             raise ArgumentError(f"an input needs a name and a shape, not {name!r} and {shape!r}")
         shape = tuple(map(int, shape))
@@ -67,17 +103,61 @@ class Tensor(Operators):
     @staticmethod
     def _of(node: Node, network: Network) -> Tensor:
         tensor = object.__new__(Tensor)
-        tensor.network, tensor.name, tensor._node = network, None, node
+        tensor.network, tensor._node = network, node
         return tensor
+
+    @property
+    def name(self) -> str:
+        """Setting it renames an input or an output, but for `build`'s, which follow `forward`."""
+        self._name = self._name or self.network._new_name(self._node)
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        if self._is_port and name != self.name and not self.network._follows_torch:
+            self.network._rename(self.name, name)
+        self._name = name
 
     @property
     def dtype(self) -> torch.dtype:
         return self._node.dtype
 
+    @dtype.setter
+    def dtype(self, dtype: DTypeLike) -> None:
+        if dtype is not None and as_dtype(dtype) != self.dtype:
+            raise ArgumentError(f"{self} cannot become {dtype}; use cast, or mark_output's dtype")
+
     @property
     def shape(self) -> tuple[int, ...]:
         """A dynamic length equals -1, but gives the real one to views and arithmetic."""
         return tuple(size_of(length, self.network) for length in self._node.shape)
+
+    @shape.setter
+    def shape(self, shape: Sequence[int] | None) -> None:
+        if shape is not None and tuple(shape) != self.shape:
+            raise ArgumentError(f"{self} cannot be given the shape {list(shape)}; use view")
+
+    @property
+    def location(self) -> Any:
+        return _Device()
+
+    @location.setter
+    def location(self, location: Any) -> None:
+        if location is not None and self.location != location:
+            raise ArgumentError(f"a Tensor's location can only be DEVICE, not {location}")
+
+    @property
+    def device(self) -> torch.device:
+        """Where to make data that goes with the module's own. An engine moves it as it needs."""
+        return self.network._device
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(range(self.rank())[::-1])
+
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(-2, -1)
 
     @property
     def trt_tensor(self) -> Any:
@@ -87,13 +167,17 @@ class Tensor(Operators):
     def mark_output(self, name: str | None = None, dtype: DTypeLike = None) -> None:
         """Make this an output of the network, cast to `dtype` if one is given."""
         output = self if dtype is None else self.cast(dtype)
-        self.network._add_output(name or self.name or "", output._read())
-        self.name = self.name or name
+        self.network._add_output(name or self.name, output._read())
+        if not self._is_port:
+            self._name, self._is_port = name or self.name, True
 
-    def ndim(self) -> int:
+    def rank(self) -> int:
         return len(self.shape)
 
-    rank = ndim
+    dim = rank
+
+    def numel(self) -> Any:
+        return math.prod(self.shape)
 
     def size(self, dim: int | None = None) -> Any:
         """The shape, or the length of one axis."""
@@ -105,11 +189,11 @@ class Tensor(Operators):
     def cast(self, dtype: DTypeLike) -> Tensor:
         return functional.cast(self, dtype)
 
-    def view(self, shape: Any, *more: Any) -> Tensor:
+    def view(self, shape: Any, *more: Any, **options: bool) -> Tensor:
         """`functional.view`, with the lengths in a list or, as in torch, one by one."""
         if isinstance(shape, Sequence) or len(getattr(shape, "shape", ())):
-            return functional.view(self, shape, *more)
-        return functional.view(self, [shape, *more], zero_is_placeholder=False)
+            return functional.view(self, shape, *more, **options)
+        return functional.view(self, [shape, *more], **{"zero_is_placeholder": False} | options)
 
     def permute(self, dims: Any, *more: int) -> Tensor:
         return functional.permute(self, [dims, *more] if isinstance(dims, int) else dims)
@@ -120,16 +204,30 @@ class Tensor(Operators):
     def split(self, split_size_or_sections: int | Sequence[int], dim: int = 0) -> list[Tensor]:
         return functional.split(self, split_size_or_sections, dim)
 
-    def _overwrite(self, result: Tensor) -> Tensor:
-        """An operation in place. In `build` every name for this tensor sees `result`, as in torch.
+    def max(self, *args: Any, **kwargs: Any) -> Any:
+        """`max(dim, keepdim=False)` gives the values, and in `build`, as in torch, the indices."""
+        dim = args[0] if args else kwargs.get("dim")
+        if isinstance(dim, int | Sequence) and not self.network._follows_torch:
+            return functional.max(self, *args, **kwargs)
+        return self.__torch_function__(torch.max, (), (self, *args), kwargs)
 
-        TensorRT-LLM would leave the other names alone, so with a `Builder` they cannot be used.
-        """
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"a network's Tensor has no attribute {name!r}")
+        return partial(_from_torch().method(name), self)
+
+    def _spoil_views(self) -> None:
         if self._aliases:
             self._aliases.spoil_all_but(self)
-        if not self.network._follows_torch:
-            self._spoiled = True
-            return result
+
+    def _overwrite(self, result: Tensor) -> Tensor:
+        """An operation in place: every name for this tensor sees `result`, as in torch."""
+        if self._is_data or (self._aliases and self._aliases.of_data):
+            raise ArgumentError(
+                "a network cannot write into torch data in place; "
+                "write `a = a + b`, or start from `x.new_zeros(...)`"
+            )
+        self._spoil_views()
         fits = len(result.shape) == len(self.shape) and torch.can_cast(result.dtype, self.dtype)
         if not fits or not all(map(may_equal, spec_of(result).shape, spec_of(self).shape)):
             raise ArgumentError(f"{spec_of(result)} cannot be written over {spec_of(self)}")
@@ -145,37 +243,50 @@ class Tensor(Operators):
         return self._node
 
     def __repr__(self) -> str:
-        return f"Tensor({self.name or self._node.op}: {Spec(self.dtype, self.shape)})"
+        return f"Tensor({self._name or self._node.op}: {Spec(self.dtype, self.shape)})"
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, caller = function.__name__.strip("_"), sys._getframe(1)
-        name = {"div": "truediv", "remainder": "mod", "floor_divide": "floordiv"}.get(name, name)
-        operation = (BINARY | COMPARISONS).get(name)
-        if operation is None or len(args) != 2 or kwargs:
-            raise ArgumentError(
-                f"torch's {name} cannot be part of a network; use glulam.functional"
-            )
-        result = operation(*args)
-        if function.__name__ == f"{function.__name__.strip('_')}_":
-            # After `data += tensor` the name holds the result. `data.add_(tensor)` would lose it.
-            if dis.opname[caller.f_code.co_code[caller.f_lasti]] != "BINARY_OP":
-                raise ArgumentError("a network's Tensor cannot be written into torch data in place")
-            result.network._overwritten.add(args[0].untyped_storage())
-            return result.cast(args[0].dtype)
-        return result
+        return _from_torch().record(function, args, kwargs or {})
+
+
+def _from_torch() -> Any:
+    from glulam.functional import from_torch  # which is written with this module
+
+    return from_torch
 
 
 Value: TypeAlias = Tensor | torch.Tensor
 """What the functions take: a network's tensor, or data."""
 
 
-def constant(value: Any) -> Any:
-    """A copy of numpy or torch data: a `Tensor` inside `net_guard`, and a torch tensor outside."""
-    data = as_tensor(value)
+def constant(
+    value: Any = None,
+    as_dtype: DTypeLike = None,
+    as_shape: Sequence[int] | None = None,
+    *,
+    ndarray: Any = None,
+) -> Any:
+    """A copy of numpy or torch data: a `Tensor` inside `net_guard`, and a torch tensor outside.
+
+    `ndarray` is TensorRT-LLM's name for `value`. `as_dtype` and `as_shape` convert nothing: they
+    say how to read the same bytes.
+    """
+    if (value is None) == (ndarray is None):
+        raise ArgumentError("constant takes one array")
+    data = as_tensor(ndarray if value is None else value)
+    if as_dtype is not None or as_shape is not None:
+        data = _reread(data, as_dtype, tuple(data.shape if as_shape is None else as_shape))
     return data.clone() if current.network is None else lift(data, current.network)
+
+
+def _reread(data: torch.Tensor, dtype: DTypeLike, shape: tuple[int, ...]) -> torch.Tensor:
+    wanted = Spec(data.dtype if dtype is None else as_dtype(dtype), shape)
+    if math.prod(shape) * wanted.dtype.itemsize != data.nbytes or min(shape, default=0) < 0:
+        raise ArgumentError(f"the bytes of {spec_of(data)} are not those of {wanted}; use cast")
+    return data.contiguous().view(-1).view(torch.uint8).view(wanted.dtype).view(shape)
 
 
 def lift(value: torch.Tensor, network: Network) -> Tensor:

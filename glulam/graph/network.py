@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,6 +35,8 @@ class Network:
         self._paths: dict[torch.nn.Module, str] = {}
         self._path = ""
         self._follows_torch = False  # where its ways and TensorRT-LLM's differ; `build` sets this
+        self._device = torch.device("cpu")
+        self._names_made = 0
         self._overwritten: set[torch.UntypedStorage] = set()
 
     @property
@@ -126,12 +130,40 @@ class Network:
         self._effects.append(node)
 
     def _add(self, table: dict[str, Node], name: str, node: Node) -> None:
-        taken = self._inputs, self._outputs, self._graph().writes
-        if not isinstance(name, str) or not name or any(name in names for names in taken):
-            raise ArgumentError(f"each input and output needs a name of its own, not {name!r}")
+        self._check_free(name)
         table[name] = node
         if self._translator is not None:
             self._tensorrt()
+
+    def _check_free(self, name: str) -> None:
+        taken = self._inputs, self._outputs, self._graph().writes
+        if not isinstance(name, str) or not name or any(name in names for names in taken):
+            raise ArgumentError(f"each input and output needs a name of its own, not {name!r}")
+
+    def _new_name(self, node: Node) -> str:
+        """A name for a tensor that was given none."""
+        self._names_made += 1
+        return node.attrs.get("name") or f"{node.path}/{node.op}_{self._names_made}".lstrip("/")
+
+    def _rename(self, old: str, new: str) -> None:
+        """Give an input or an output another name, on TensorRT's side too."""
+
+        def renamed(name: str) -> str:
+            belongs = re.fullmatch(rf"{re.escape(old)}(:\d+:count)?", name)  # or its axis's count
+            return new + name.removeprefix(old) if belongs else name
+
+        self._check_free(new)
+        if self._translator is not None:
+            network = self._tensorrt().network
+            ends = [*map(network.get_input, range(network.num_inputs))]
+            for tensor in (*ends, *map(network.get_output, range(network.num_outputs))):
+                tensor.name = renamed(tensor.name)
+            self._translator.marked = set(map(renamed, self._translator.marked))
+        if old in self._inputs:
+            self._inputs[old].attrs["name"] = new  # type: ignore[index]
+        self._inputs = {new if k == old else k: node for k, node in self._inputs.items()}
+        self._outputs = {new if k == old else k: node for k, node in self._outputs.items()}
+        self._ports = [replace(p, name=new) if p.name == old else p for p in self._ports]
 
     @contextmanager
     def _inside(self, module: torch.nn.Module) -> Iterator[None]:

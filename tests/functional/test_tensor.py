@@ -123,8 +123,8 @@ def test_a_tensor_knows_its_shape(network):
         (lambda x, w: fn.matmul(w, x), "matmul needs"),
         (lambda x, w: x.cast("fp8"), "use quantize"),
         (lambda x, w: fn.relu(x.cast("int32")), "cast it first"),
-        (lambda x, w: torch.relu(x), "use glulam.functional"),
-        (lambda x, w: bool(x), "cannot branch"),
+        (lambda x, w: torch.cumprod(x, 0), "use glulam.functional"),
+        (lambda x, w: bool(x > 0), "cannot branch"),
         (lambda x, w: x.mark_output("w"), "a name of its own"),
         (lambda x, w: glulam.Tensor("z", "float32"), "a name and a shape"),
         (lambda x, w: glulam.Tensor("z", "float32", [-1], {"n": [(4, 2, 8)]}), "min <= opt"),
@@ -133,6 +133,99 @@ def test_a_tensor_knows_its_shape(network):
 def test_a_mistake_is_refused_where_it_is_made(network, mistake, message):
     with pytest.raises(ArgumentError, match=message):
         mistake(*inputs())
+
+
+def test_the_methods_of_tensorrt_llm():
+    builder = glulam.Builder()
+    with glulam.net_guard(builder.create_network()) as network:
+        x, _ = inputs()
+        results = [
+            *(x.mean(1), x.mean(dim=(0, 2), keepdim=True), x.max(-1), x.max(dim=1, keepdim=True)),
+            *(x.abs().sqrt().log(), x.flatten(), x.flatten(end_dim=1), x.select(1, 2)),
+            *(x.unbind(dim=1)[3], x.view([0, -1], zero_is_placeholder=True), x.T, x.mT),
+        ]
+        for result in results:
+            result.mark_output()
+    x = torch.randn(5, 4, 8)
+    outputs = run_plan(plan_of(builder, network, "torch"), "torch", x=x, w=torch.ones(8, 8))
+    expected = [
+        *(x.mean(1), x.mean((0, 2), True), x.amax(-1), x.amax(1, True)),
+        *(x.abs().sqrt().log(), x.flatten(), x.flatten(0, 1), x[:, 2]),
+        *(x[:, 3], x.flatten(1), x.permute(2, 1, 0), x.mT),
+    ]
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(outputs[result.name], wanted)
+
+
+def test_what_both_ways_of_writing_ask_of_a_tensor(network):
+    x, w = inputs()
+    assert (x.ndim, x.ndim(), x.dim(), w.numel(), len(w), len([*w])) == (3, 3, 3, 64, 8, 8)
+    assert x and x.cast("int32") and x.device == torch.device("cpu")
+    assert hasattr(x, "softmax") and not hasattr(x, "cumprod") and not hasattr(x, "nothing")
+
+
+@pytest.mark.parametrize(
+    ("name", "same", "other"),
+    [
+        ("dtype", "float32", "float16"),
+        ("shape", [-1, 4, 8], [-1, 32]),
+        ("location", "DEVICE", "HOST"),
+    ],
+)
+def test_a_property_can_be_set_only_to_what_it_is(network, name, same, other):
+    x, _ = inputs()
+    setattr(x, name, same)
+    setattr(x, name, getattr(x, name))
+    with pytest.raises(ArgumentError, match=r"cannot|can only"):
+        setattr(x, name, other)
+
+
+def renamed_network(builder, translated=False):
+    with glulam.net_guard(network := builder.create_network()):
+        x = glulam.Tensor("x", "float32", [-1], {"n": [(1, 2, 4)]}, True, "DEVICE", network)
+        (y := -x).mark_output("y")
+        assert not translated or x.trt_tensor.name == "x"
+        x.name, y.name = "given", "taken"
+        with pytest.raises(ArgumentError, match="a name of its own"):
+            y.name = "given"
+    return network
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_new_name_renames_the_port(backend):
+    plan = plan_of(builder := glulam.Builder(), renamed_network(builder), backend)
+    assert run_plan(plan, backend, given=torch.ones(3))["taken"].tolist() == [-1, -1, -1]
+
+
+@needs_tensorrt
+def test_a_new_name_reaches_a_network_that_tensorrt_already_has():
+    network = renamed_network(builder := glulam.Builder(), translated=True)
+    raw = network.trt_network
+    assert (raw.get_input(0).name, raw.get_output(0).name, raw.num_outputs) == ("given", "taken", 1)
+    result = raw.add_identity(raw.get_input(0)).get_output(0)
+    wrapped = glulam.Tensor(is_network_input=False, network=network, trt_tensor=result)
+    assert (wrapped.name, wrapped.shape) == (result.name, (-1,))
+    assert plan_of(builder, network, "tensorrt")
+
+
+def test_a_constant_reads_its_bytes_as_it_is_told():
+    ones = np.ones(4, np.float32)
+    assert fn.constant(value=ones).tolist() == fn.constant(ndarray=ones).tolist() == [1] * 4
+    assert fn.constant(ones, "int32", [2, 2]).tolist() == ones.view("i4").reshape(2, 2).tolist()
+    with pytest.raises(ArgumentError, match="use cast"):
+        fn.constant(ones, "float16")
+
+
+def test_data_takes_a_size_in_a_builders_network_too():
+    builder = glulam.Builder()
+    with glulam.net_guard(builder.create_network()) as network:
+        n = inputs()[0].size(0)
+        (ROW * n + ROW / n + ROW // n + (ROW + n)).mark_output("y")
+        with pytest.raises(ArgumentError, match="not known until"):
+            ROW[:n]
+    x, w = torch.ones(2, 4, 8), torch.ones(8, 8)
+    y = run_plan(plan_of(builder, network, "torch"), "torch", x=x, w=w)["y"]
+    assert_close(y, ROW * 2 + ROW / 2 + ROW // 2 + (ROW + 2))
 
 
 def test_tensors_stay_in_their_network():
