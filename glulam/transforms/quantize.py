@@ -15,6 +15,7 @@ from glulam.quantization.schemes import SCHEMES, Scheme, SchemeLike, as_scheme
 from glulam.transforms.calibrate import Observer, calibrate
 from glulam.transforms.copying import M, copied, layers_with
 from glulam.transforms.report import Report, layer_error
+from glulam.transforms.stock import with_our_linears
 
 
 def quantize_model(
@@ -32,10 +33,13 @@ def quantize_model(
     by parts of paths such as "layers.0" or "*.proj". Each layer's error is measured, on the
     batches if there are any, and one above 15% is a warning. `report` turns the progress bar and
     the table of errors on or off; by default they show for several layers on a terminal.
+
+    In a model that has no linear of ours, each `nn.Linear` becomes a `ColumnLinear`.
     """
     chosen = as_scheme(scheme)
     if chosen is None:
         raise ArgumentError(f"{scheme!r} quantizes nothing; choose from {', '.join(SCHEMES)}")
+    model = with_our_linears(model)
     layers = layers_with("quantize_", model, "quantize")
     wanted = included(layers, exclude)
     for path in wanted:

@@ -6,6 +6,7 @@ from glulam import logger
 from glulam.errors import ArgumentError
 from glulam.mapping import Mapping
 from glulam.transforms.copying import M, copied, layers_with
+from glulam.transforms.stock import with_our_linears
 
 
 def shard(model: M, mapping: Mapping) -> M:
@@ -14,9 +15,11 @@ def shard(model: M, mapping: Mapping) -> M:
     Each module that has a method `shard_(mapping)` divides itself, outermost first. Sizes that do
     not divide are padded with zeros. A linear that no block has divided stays whole, unless it is
     the whole model or gathers its output, since dividing it would change what its neighbours see.
+    In a model that has no linear of ours, each `nn.Linear` becomes a `ColumnLinear` that gathers.
     """
     if not isinstance(mapping, Mapping):
         raise ArgumentError(f"shard takes a glulam.Mapping, not {mapping!r}")
+    model = with_our_linears(model)
     for path, layer in layers_with("shard_", model, "shard").items():
         if getattr(layer, "tp_size", 1) > 1:
             raise ArgumentError(
