@@ -175,14 +175,14 @@ def scatter_nd(input: Value, mask: Value, source: Value) -> Any:
     return reshape(scatter(rows, 0, places, reshape(source, shape)), input.shape)
 
 
-def _positions(mask: Value) -> Any:
+def true_places(mask: Value) -> Any:
     count = mask.network._new_axis("count") if isinstance(mask, Tensor) else "count"
     return apply("positions", flatten(mask), count=count)
 
 
 def nonzero(input: Value) -> Any:
     """The int32 positions of what is not zero, as [rank, count]: the transpose of torch's."""
-    shape, places = list(input.shape) or [1], _positions(cast(input, torch.bool))
+    shape, places = list(input.shape) or [1], true_places(cast(input, torch.bool))
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     strides, shape = (beside(places, unsqueeze(concat(each), 1)) for each in (strides, shape))
     return cast(places // strides % shape, torch.int32)
@@ -191,7 +191,7 @@ def nonzero(input: Value) -> Any:
 def masked_select(input: Value, mask: Value) -> Any:
     """The elements where the bool `mask` holds, on one axis."""
     input, mask = broadcast_together(input, mask)
-    return take(flatten(input), _positions(mask), 0)
+    return take(flatten(input), true_places(mask), 0)
 
 
 def masked_scatter(input: Value, mask: Value, source: Value) -> Any:

@@ -65,6 +65,10 @@ def _augmented(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
     return method
 
 
+class _NotIterableError(ArgumentError, TypeError):
+    """A `TypeError` too, for code that tries `iter` to tell a collection from a tensor."""
+
+
 class Operators:
     """The part of `Tensor` that Python calls for an operator."""
 
@@ -93,7 +97,9 @@ class Operators:
         return self.size(0)
 
     def __iter__(self: Any) -> Iterator[Any]:
-        return iter(self.unbind())
+        if not self.rank() or self.is_dynamic(0):
+            raise _NotIterableError(f"Python cannot go through {self}: it has no fixed first axis")
+        return (self[at] for at in range(len(self)))
 
     def __getitem__(self: Any, index: Any) -> Any:
         return self.__torch_function__(torch.Tensor.__getitem__, (), (self, index))

@@ -12,6 +12,7 @@ import torch
 from glulam import functional
 from glulam.dtypes import DTypeLike, as_dtype, as_tensor, together
 from glulam.errors import ArgumentError
+from glulam.formula.tracing import trace
 from glulam.functional.aliases import VIEWS, Aliases
 from glulam.functional.operators import Operators
 from glulam.functional.size import Size, length_of, size_of
@@ -191,6 +192,8 @@ class Tensor(Operators):
 
     def view(self, shape: Any, *more: Any, **options: bool) -> Tensor:
         """`functional.view`, with the lengths in a list or, as in torch, one by one."""
+        if isinstance(shape, torch.dtype):
+            raise ArgumentError("a view cannot change the dtype of a network's Tensor; use cast")
         if isinstance(shape, Sequence) or len(getattr(shape, "shape", ())):
             return functional.view(self, shape, *more, **options)
         return functional.view(self, [shape, *more], **{"zero_is_placeholder": False} | options)
@@ -310,6 +313,8 @@ def apply(op: str, *operands: Value | None, **attrs: Any) -> Any:
         try:
             return OPS[op].compute(*together(operands), **attrs)
         except (IndexError, RuntimeError):  # a mistake gets the same words as in a network
+            if op == "pointwise":  # whose formula, on data, is still a bare function
+                attrs["formula"] = trace(attrs["formula"], len(operands))
             OPS[op].rule(*(None if x is None else spec_of(x) for x in operands), **attrs)
             raise
     network = networks[0]

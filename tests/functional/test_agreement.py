@@ -88,6 +88,7 @@ def test_a_recording_gives_the_eager_result(case, backend):
         lambda x: fn.permute(x, [0, 0]),
         lambda x: fn.concat([x, fn.transpose(x, 0, 1)]),
         lambda x: fn.matmul(x, x),
+        lambda x: fn.add(x, x.T),
         lambda x: fn.linear(x, WEIGHT),
         lambda x: fn.topk(x, 9, -1),
     ],

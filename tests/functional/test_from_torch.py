@@ -377,6 +377,12 @@ def test_a_mistake_has_the_path_of_a_stock_layer(layer, message):
     assert raised.value.layer == "Sequential.1.0"
 
 
+def test_a_slice_that_takes_all_of_the_example_is_not_lost_for_longer_inputs():
+    engine = built(Function(lambda x: x[:, -4:].relu()))
+    with pytest.raises(ArgumentError, match="outside the engine's range"):
+        engine(torch.ones(5, 9, 6))
+
+
 def test_the_steps_have_the_paths_of_stock_layers():
     steps = built(nn.Sequential(nn.Tanh(), nn.Sequential(nn.Linear(6, 2)))).explain()
     assert "Sequential.0" in steps and "Sequential.1.0" in steps

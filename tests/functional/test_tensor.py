@@ -114,6 +114,7 @@ def test_a_tensor_knows_its_shape(network):
     ("mistake", "message"),
     [
         (lambda x, w: x + w, "do not broadcast"),
+        (lambda x, w: x.view(torch.int32), "cannot change the dtype"),
         (lambda x, w: x.size(3), "no axis 3"),
         (lambda x, w: w.view([7, -1]), "a view as"),
         (lambda x, w: x.permute([0, 1, 1]), "must order all axes"),
@@ -160,6 +161,7 @@ def test_the_methods_of_tensorrt_llm():
 def test_what_both_ways_of_writing_ask_of_a_tensor(network):
     x, w = inputs()
     assert (x.ndim, x.ndim(), x.dim(), w.numel(), len(w), len([*w])) == (3, 3, 3, 64, 8, 8)
+    assert np.iterable(w) and not np.iterable(x)
     assert x and x.cast("int32") and x.device == torch.device("cpu")
     assert hasattr(x, "softmax") and not hasattr(x, "cumprod") and not hasattr(x, "nothing")
 

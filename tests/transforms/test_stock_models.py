@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.launches import Function
 from support.sharding import my_mapping
 from torch import nn
 
@@ -123,6 +124,12 @@ def test_it_does_so_in_float16_on_torch_and_builds_on_tensorrt(scheme):
     assert schemes == [scheme] * 24 * bool(scheme)
     assert_close(engine_of(encoder, "torch")(x.half()), expected(theirs, x), scheme=scheme)
     assert engine_of(encoder, "tensorrt").backend == "tensorrt"
+
+
+def test_transformers_own_encoder_records_too():
+    module, x = Function(lambda x, encoder: encoder(x)[0], theirs := seeded()), mels(1, 3000)
+    engine = glulam.build(module, backend="torch", example=x.to("meta"))
+    assert_close(engine(x), expected(theirs, x))
 
 
 def results_on_a_rank(encoder, x):

@@ -12,9 +12,9 @@ from glulam.functional.from_torch.subscripts import from_start
 from glulam.functional.from_torch.table import define
 from glulam.functional.indexing import take
 from glulam.functional.lengths import Lengths, lengths
-from glulam.functional.shapes import narrow, reshape
+from glulam.functional.shapes import reshape
 from glulam.functional.size import Size
-from glulam.functional.tensor import Tensor, axes_of, axis_of
+from glulam.functional.tensor import Tensor, apply, axes_of, axis_of
 
 
 def _unflatten(input: Tensor, dim: int, sizes: Lengths) -> Any:
@@ -37,7 +37,8 @@ def _chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Any, ...]:
 
 def _narrow(input: Tensor, dim: int, start: Lengths, length: Lengths) -> Any:
     start, length = lengths([start, length], 2)
-    return narrow(input, axis_of(input, dim), from_start(start, input.size(dim)), length)
+    start = from_start(start, input.size(dim))
+    return apply("slice", input, axis=axis_of(input, dim), start=start, length=length)
 
 
 def _repeat(input: Tensor, *sizes: Lengths, repeats: Lengths = ()) -> Any:

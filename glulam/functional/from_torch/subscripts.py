@@ -11,11 +11,11 @@ from glulam import functional as fn
 from glulam.errors import ArgumentError
 from glulam.functional.elementwise import Operand, as_value
 from glulam.functional.from_torch.table import define
-from glulam.functional.indexing import take
+from glulam.functional.indexing import take, true_places
 from glulam.functional.lengths import beside, lengths
 from glulam.functional.shapes import broadcast_together, narrow, reshape
 from glulam.functional.size import Size, larger, smaller
-from glulam.functional.tensor import Tensor
+from glulam.functional.tensor import Tensor, apply
 
 _PLAIN = (numbers.Integral, Size, slice, type(None), type(...))
 
@@ -38,7 +38,10 @@ def _slice(x: Tensor, axis: int, cut: slice) -> Any:
     start = 0 if cut.start is None else inside(cut.start)
     span = (length if cut.stop is None else inside(cut.stop)) - start
     span = span if cut.start is None or cut.stop is None else larger(span, 0)
-    return narrow(x, axis, start, (span + step - 1) // step, step)
+    if step > 1 or (cut.start is None and cut.stop is None):
+        return narrow(x, axis, start, (span + step - 1) // step, step)
+    # Kept even if it takes all of the example's axis, or the module could pass for token-wise.
+    return apply("slice", x, axis=axis, start=start, length=span)
 
 
 def _parts(x: Tensor, index: Any) -> list[Any]:
@@ -73,9 +76,9 @@ def _get(x: Tensor, index: Any) -> Any:
             x = fn.unsqueeze(x, axis) if part is None else _slice(x, axis, part)
             axis += 1
         elif _is_mask(part):
-            mask = fn.expand(part, x.shape[axis : axis + part.rank()])
-            places |= dict(enumerate(fn.unbind(fn.nonzero(mask)), axis))
-            axis += part.rank()
+            places[axis] = true_places(fn.expand(part, x.shape[axis : axis + part.rank()]))
+            x = fn.flatten(x, axis, axis + part.rank() - 1)
+            axis += 1
         elif isinstance(part, Tensor) and part.rank():
             places[axis] = from_start(part, x.shape[axis])
             axis += 1
