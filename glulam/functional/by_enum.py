@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from glulam.errors import unknown
-from glulam.functional import activations, elementwise
+from glulam.functional import elementwise
+from glulam.functional.activations import gelu, gelu_erf, relu, sigmoid, softplus, tanh
 from glulam.functional.elementwise import Operand, binary, of_kind, pointwise
 from glulam.functional.tensor import Value
 
@@ -19,19 +20,19 @@ def _elu(x: Any, alpha: float = 1.0) -> Any:
 
 
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
-    "RELU": activations.relu.function,
-    "SIGMOID": activations.sigmoid.function,
-    "TANH": activations.tanh.function,
-    "GELU_ERF": activations.gelu_erf.function,
-    "GELU_TANH": activations.gelu.function,
-    "SOFTPLUS": activations.softplus.function,
+    "RELU": relu.function,
+    "SIGMOID": sigmoid.function,
+    "TANH": tanh.function,
+    "GELU_ERF": gelu_erf.function,
+    "GELU_TANH": gelu.function,
+    "SOFTPLUS": softplus.function,
     "SOFTSIGN": lambda x: x / (1 + x.abs()),
     "LEAKY_RELU": lambda x: torch.where(x > 0, x, 0.01 * x),
     "ELU": _elu,
     "SELU": lambda x: 1.0507009873554805 * _elu(x, 1.6732632423543772),
     "HARD_SIGMOID": lambda x: (0.2 * x + 0.5).clamp(0.0, 1.0),
     "THRESHOLDED_RELU": lambda x: torch.where(x <= 1, 0.0, x),
-    "SCALED_TANH": activations.tanh.function,
+    "SCALED_TANH": tanh.function,
     "CLIP": lambda x: x.clamp(torch.finfo(torch.float32).min, torch.finfo(torch.float32).max),
 }
 """Formulas, with the alpha and beta that TensorRT's layer starts with."""
