@@ -12,7 +12,7 @@ import torch
 from glulam.errors import ArgumentError
 from glulam.graph.ports import Port, ShapeRange
 from glulam.graph.shapes import DYNAMIC, LONGEST_AXIS
-from glulam.runtime.signature import CONSTANTS, Tree, describe, fill
+from glulam.runtime.signature import CONSTANTS, FIXED, Tree, describe, fill
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class Example:
         order = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
         order += [f"args{index}" for index in range(len(args) - len(order))]
         given = dict(zip(order, args, strict=False)) | keywords
-        values = {p.name: p.default for p in parameters if type(p.default) in CONSTANTS} | given
+        defaults = {p.name: p.default for p in parameters if type(p.default) in CONSTANTS}
+        values = defaults | given
         leading = order[: [*(name in values for name in order), False].index(False)]
         tensors: dict[str, torch.Tensor] = {}
 
@@ -52,6 +53,9 @@ class Example:
             return path in tensors
 
         arguments = {name: describe(values[name], name, leaf) for name in (*leading, *values)}
+        for name, default in defaults.items():
+            if arguments[name] == ["value", default]:
+                arguments[name] = ["default", default]
         if not tensors:
             raise ArgumentError("the example must hold at least one torch tensor")
         return Example(arguments, len(leading), list(given), len(args), tensors)
@@ -83,7 +87,7 @@ def _match(tree: Tree, shapes: Any, dims: dict[str, Any]) -> None:
     if isinstance(tree, str):
         dims[tree] = shapes
     elif shapes is not None:
-        children = {} if tree[0] == "value" else tree[1]
+        children = {} if tree[0] in FIXED else tree[1]
         if isinstance(shapes, tuple | list) and len(shapes) == len(children):
             shapes = dict(zip(children, shapes, strict=True))
         if not isinstance(shapes, Mapping) or shapes.keys() - children.keys():

@@ -7,12 +7,14 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from glulam.builder.examples import Example
 from glulam.builder.networks import Builder
 from glulam.builder.verify import verify
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
+from glulam.dtypes import as_tensor
 from glulam.errors import ArgumentError, GlulamError, whole_number
 from glulam.functional.from_torch import SizesInTorch
 from glulam.functional.tensor import Tensor, constant
@@ -54,6 +56,7 @@ def build(
         )
     builder = Builder()
     example = _input_of(module) if example is None else example
+    example = as_tensor(example) if isinstance(example, np.ndarray) else example
     if isinstance(example, torch.Tensor) and dynamic_shapes is None:
         network, signature = _record_tokens(builder, module, example, opt_tokens, max_tokens)
     else:
@@ -146,13 +149,18 @@ def _operations(network: Network) -> list[object]:
 
 
 def _input_of(module: torch.nn.Module) -> torch.Tensor:
-    """An input without data, for a module that starts with a layer which knows its own."""
+    """An input for a module that starts with a layer which knows its own.
+
+    It has data, and so leads to a check, only if the module has code of the user's.
+    """
     first: Any = module
     while isinstance(first, torch.nn.Sequential) and len(first):
         first = first[0]
     if not (hasattr(first, "in_features") and hasattr(first, "dtype")):
         raise ArgumentError(f"cannot tell what {type(module).__name__} takes; pass example=x")
-    return torch.empty(1, first.in_features, dtype=first.dtype, device="meta")
+    stock = all(x.forward.__module__.startswith(("glulam.", "torch.")) for x in module.modules())
+    x = torch.arange(3.0 * first.in_features).square().sin().view(3, -1)
+    return x.to("meta" if stock else _device_of(module, {}), first.dtype)
 
 
 def _mapping_of(module: torch.nn.Module, groups: Sequence[Sequence[int]]) -> Mapping:

@@ -1,4 +1,4 @@
-"""Checking a recording against its module, once, on the example."""
+"""Checking a recording against its module, on the example and on the shortest part of that."""
 
 from __future__ import annotations
 
@@ -32,33 +32,57 @@ def verify(
     Python can compute with a dynamic size or a stale tensor in ways that no recording sees. One
     that needs other ranks or TensorRT, or a module that only records, cannot be checked.
     """
-    graph, expected = network._graph(), {}
+    graph = network._graph()
     if graph.groups or network._has_raw_parts() or any(x.is_meta for x in tensors.values()):
         return
+    recording = Interpreter(simplified(graph), network._ports)
+    narrow = any(node.dtype.itemsize < 4 and node.dtype != torch.bool for node in graph.nodes)
+    shortest = {p.name: tensors[p.name][tuple(map(slice, p.range(0).min))] for p in network._ports}
+    for given, what in ((tensors, "the example"), (shortest, "the example's shortest part")):
+        if (expected := _eager_results(module, network, given, call, root)) is None:
+            return
+        recording.reset()
+        try:
+            actual = recording.run(given)
+        except (ArgumentError, RuntimeError):
+            if given is shortest:  # which the engine, too, will refuse aloud
+                return
+            raise
+        for name in {*expected, *actual}:
+            limit = _ROUNDED if narrow else _EXACT
+            if fault := _fault(actual.get(name), expected.get(name), limit):
+                raise ArgumentError(
+                    f"the recording of {type(module).__name__} differs from the module on {what}: "
+                    f"{name} {fault}. Look for Python that branches on or counts with a dynamic "
+                    "size, draws random numbers, or writes to a tensor in place"
+                )
+
+
+def _eager_results(
+    module: torch.nn.Module,
+    network: Network,
+    tensors: Mapping[str, torch.Tensor],
+    call: Callable[..., Any],
+    root: str,
+) -> dict[str, torch.Tensor] | None:
+    results = {}
 
     def keep(path: str, value: Any) -> bool:
         if isinstance(value, torch.Tensor):
-            expected[path] = value.clone()
-        return path in expected
+            results[path] = value.clone()
+        return path in results
 
     try:
         device = next(iter(tensors.values())).device
         with torch.no_grad(), torch.autocast(device.type, enabled=False), _fresh_state(network):
             describe(call(module, {name: x.clone() for name, x in tensors.items()}), root, keep)
     except Exception as error:  # whatever the user's code makes of torch tensors
+        shapes = [list(x.shape) for x in tensors.values()]
         logger.info(
-            "%s is not checked, as it does not run eagerly: %s", type(module).__name__, error
+            "%s is not checked, as it fails on %s: %s", type(module).__name__, shapes, error
         )
-        return
-    actual = Interpreter(simplified(graph), network._ports).run(tensors)
-    narrow = any(node.dtype.itemsize < 4 and node.dtype != torch.bool for node in graph.nodes)
-    for name in {*expected, *actual}:
-        if fault := _fault(actual.get(name), expected.get(name), _ROUNDED if narrow else _EXACT):
-            raise ArgumentError(
-                f"the recording of {type(module).__name__} differs from the module on the example: "
-                f"{name} {fault}. Look for Python that branches on or counts with a dynamic size, "
-                "draws random numbers, or writes to a tensor in place"
-            )
+        return None
+    return results
 
 
 def _fault(actual: torch.Tensor | None, expected: torch.Tensor | None, limit: float) -> str:

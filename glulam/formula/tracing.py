@@ -38,8 +38,12 @@ ARITY = {name: 1 if name in _UNARY else 3 if name == "where" else 2 for name in 
 ROUNDINGS = {torch.float16: "round_float16", torch.bfloat16: "round_bfloat16"}
 """The steps that stand between two formulas which were composed into one."""
 
-_STEPS = PRIMITIVES | {op: lambda x, to=to: x.to(to).to(x.dtype) for to, op in ROUNDINGS.items()}
-_OPERAND_COUNTS = ARITY | dict.fromkeys(ROUNDINGS.values(), 1)
+EXTRAS = ("ceil", "cos", "floor", "sin")
+"""The functions that only composing puts into a formula, so that they need no derivative."""
+
+_STEPS = PRIMITIVES | {op: getattr(torch, op) for op in EXTRAS}
+_STEPS |= {op: lambda x, to=to: x.to(to).to(x.dtype) for to, op in ROUNDINGS.items()}
+_OPERAND_COUNTS = dict.fromkeys(_STEPS, 1) | ARITY
 
 Operand: TypeAlias = int | float
 """An int is the position of an input or an earlier step; a float is a constant."""

@@ -79,7 +79,7 @@ def normalize(
 
 
 def _check_groups(channels: int, groups: int) -> None:
-    if groups != 1 and (groups < 1 or channels < 0 or channels % groups):
+    if groups != 1 and (groups < 1 or channels == -1 or channels % groups):
         raise ArgumentError(f"{channels} channels are not {groups} equal groups")
 
 

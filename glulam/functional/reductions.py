@@ -10,7 +10,7 @@ import torch
 from glulam.dtypes import working_dtype
 from glulam.functional.elementwise import cast, exp, is_nan, log, where
 from glulam.functional.lengths import arange, beside
-from glulam.functional.shapes import reshape, squeeze, unsqueeze
+from glulam.functional.shapes import reshape, squeeze
 from glulam.functional.tensor import Value, apply, axes_of, axis_of
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -69,10 +69,7 @@ def cumsum(input: Value, dim: int, prefer_plugin: bool = True) -> Any:
 
 def softmax(input: Value, dim: int | None = None) -> Any:
     """Along one axis, by default the last."""
-    axis = axis_of(input, -1 if dim is None else dim)
-    if len(input.shape) == 1:  # TensorRT's needs two axes
-        return squeeze(softmax(unsqueeze(input, 0)), 0)
-    return apply("softmax", input, axis=axis)
+    return apply("softmax", input, axis=axis_of(input, -1 if dim is None else dim))
 
 
 def log_softmax(input: Value, dim: int) -> Any:

@@ -13,7 +13,7 @@ import torch
 from glulam import functional
 from glulam.errors import ArgumentError
 from glulam.graph.network import Network
-from glulam.graph.shapes import DYNAMIC, LONGEST_AXIS, Dim, Length, evaluate, least
+from glulam.graph.shapes import DYNAMIC, LONGEST_AXIS, Dim, Length, evaluate, least, never_negative
 
 
 def _whole(op: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
@@ -30,10 +30,10 @@ def _whole(op: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
 
 
 def _ordering(op: Callable[[int, Any], bool]) -> Callable[[Size, Any], bool]:
-    """Code tells a dynamic axis by comparing it with 0 or -1. Any other bound is meant for real."""
+    """Code tells a dynamic axis by comparing it with 0 or -1. Any other comparison is for real."""
 
     def method(self: Size, other: Any) -> bool:
-        if not isinstance(other, Size) and other <= 0:
+        if not isinstance(other, Size) and other <= 0 and never_negative(self.dim):
             return op(DYNAMIC, other)
         dim, bound = (self.dim - other.dim, 0) if isinstance(other, Size) else (self.dim, other)
         answers = {op(length, bound) for length in _extremes(dim, self.network)}
@@ -111,6 +111,9 @@ class Size(torch.SymInt):
 
     def __hash__(self) -> int:
         return hash(DYNAMIC)
+
+    def __bool__(self) -> bool:
+        return never_negative(self.dim) or self > 0 or self < 0
 
     def __int__(self) -> int:
         return DYNAMIC

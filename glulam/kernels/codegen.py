@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from glulam.formula.tracing import Formula, Operand
+from glulam.formula.tracing import EXTRAS, Formula, Operand
 
 
 @triton.jit
@@ -36,6 +36,19 @@ def _tanh(x):
 
 
 @triton.jit
+def _erf(x):
+    """Half the instructions of tl.erf, with which a matmul's last step spills its registers.
+
+    The polynomial is a minimax fit of log2(erfc), within 2e-8. Near zero the series takes over.
+    """
+    t = tl.abs(x)
+    p = -7.74632743e-4 + t * (-1.48943965e-3 + t * (4.45507006e-4 + t * -4.53585173e-5))
+    p = t * (-1.62790859 + t * (-0.918416393 + t * (-0.148481616 + t * (2.82536836e-2 + t * p))))
+    far = 1.0 - tl.exp2(p)
+    return tl.where(t < 0.0625, x * (1.12837917 - 0.3756856 * x * x), tl.where(x < 0, -far, far))
+
+
+@triton.jit
 def _log1p(x):
     """The ratio undoes what rounding took from 1 + x."""
     u = 1.0 + x
@@ -44,8 +57,8 @@ def _log1p(x):
 
 _KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
 _TEMPLATES = {
-    **{name: f"tl.{name}({{}})" for name in ("abs", "erf", "log", "sqrt")},
-    **{name: f"_{name}({{}})" for name in ("exp", "log1p", "sigmoid", "tanh")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "log", "sqrt", *EXTRAS)},
+    **{name: f"_{name}({{}})" for name in ("erf", "exp", "log1p", "sigmoid", "tanh")},
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",

@@ -13,10 +13,11 @@ from glulam.errors import ArgumentError
 Tree: TypeAlias = Any
 """A nest of values as JSON data: a port's name, ["value", constant], or [kind, {key: Tree}].
 
-The kind is "tuple", "list", "dict", or the name of a named tuple's class after a colon.
+The kind is "tuple", "list", "dict", or the name of a named tuple's class after a colon. An argument
+that is a constant has "default" in place of "value" if it may be left out.
 """
 
-CONSTANTS = (type(None), bool, int, float, str)
+CONSTANTS, FIXED = (type(None), bool, int, float, str), ("value", "default")
 
 
 def describe(value: Any, path: str, leaf: Callable[[str, Any], bool]) -> Tree:
@@ -50,7 +51,7 @@ def fill(tree: Tree, tensors: Mapping[str, Any]) -> Any:
     if isinstance(tree, str):
         return tensors[tree]
     kind, content = tree
-    if kind == "value":
+    if kind in FIXED:
         return content
     children = {key: fill(child, tensors) for key, child in content.items()}
     if kind.startswith(":"):
@@ -68,7 +69,7 @@ def _collect(tree: Tree, value: Any, path: str, tensors: dict[str, Any]) -> None
         tensors[tree] = value
         return
     (kind, content), (given, children) = tree, _children(value)
-    if kind == "value":
+    if kind in FIXED:
         if type(value) not in CONSTANTS or value != content:
             raise ArgumentError(f"the engine was built with {path}={content!r}; build it again")
     elif not given or children.keys() != content.keys():
@@ -95,9 +96,9 @@ class Signature:
         return Signature({name: name for name in inputs}, len(inputs), result)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """What a call gives each input. An argument that is a constant may be left out."""
+        """What a call gives each input."""
         given = dict(zip(list(self.arguments)[: self.positional], args, strict=False))
-        needed = {name for name, tree in self.arguments.items() if tree[0] != "value"}
+        needed = {name for name, tree in self.arguments.items() if tree[0] != "default"}
         surplus = len(args) > self.positional or given.keys() & kwargs.keys()
         if surplus or not needed <= (given | kwargs).keys() <= self.arguments.keys():
             raise ArgumentError(

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from support.backends import GPU, HERE, quantized, runs
+from support.cases import assert_same
 from support.launches import Function, kernels_of
 from support.oracle import relative_error
 
@@ -47,11 +48,26 @@ def test_cublas_adds_a_residual_itself_where_there_is_no_bias():
     assert "matmul" not in str(kernels_of(built(lambda x, f: f(x) + x, x, mlp), x))
 
 
+@HERE
+def test_a_mask_that_is_an_input_joins_each_kind_of_kernel():
+    def function(x, mask, f):
+        y = fn.where(mask, f(x), 0.0)
+        return y, fn.layer_norm(fn.where(mask, y, x), 64), fn.where(mask, x, -torch.inf)
+
+    x = torch.randn(2, 40, 64).half()
+    module, mask = Function(function, ColumnLinear(64, 64, dtype="float16")), x[:, :, :1] > 0
+    engine = glulam.build(module, backend="triton", example=(x, mask))
+    assert len(kernels_of(engine, x, mask)) == 3
+    assert_same(engine(x.to(engine.device), mask.to(engine.device)), module(x, mask))
+
+
 FORMULAS = {
     "a chain": lambda x: fn.tanh(2 * x + 1) * 3 - 0.5,
     "a diamond": lambda x: (lambda h: h * fn.sigmoid(h) + x)(x * x - 1),
     "weights": lambda x: (x * ROW + ROW) / (ROW * ROW + 1),
     "casts": lambda x: fn.cast(fn.gelu(fn.cast(x, "float32")) * 1e6, "float16"),
+    "masks": lambda x: fn.where((x > 0) & ~(x == 1) | (x < -1) ^ (ROW > 0), x * 2, -x) * (x != 0),
+    "waves": lambda x: fn.maximum(fn.sin(x) * fn.cos(x), fn.minimum(x, ROW)) + x.floor() * x.ceil(),
     "a gate": lambda x: fn.swiglu(x) * ROW[:24] + 1,
 }
 

@@ -220,3 +220,43 @@ def test_a_cache_refuses_what_does_not_fit_and_a_second_write():
     twice = Function(lambda x, at, f: f(x, at) + f(x, at), cache)
     with pytest.raises(ArgumentError, match="once in a call"):
         glulam.build(twice, backend="torch", example=(x, torch.zeros(2).int()))
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, x, factor=1.0):
+        return x * factor
+
+
+def test_only_an_argument_at_its_default_may_be_left_out(tmp_path):
+    x = torch.ones(2)
+    glulam.build(Scaled(), backend="torch", example=(x, 3.0)).save(tmp_path)
+    assert glulam.load_engine(tmp_path)(x, factor=3.0).sum() == 6
+    with pytest.raises(ArgumentError, match=r"takes \(x, factor\)"):
+        glulam.load_engine(tmp_path)(x)
+    assert glulam.build(Scaled(), backend="torch", example=(x, 1.0))(x).sum() == 2
+
+
+def test_an_example_may_be_numpy_data():
+    x = torch.ones(3, 2)
+    assert glulam.build(Scaled(), backend="torch", example=x.numpy())(x).sum() == 6
+
+
+@pytest.mark.parametrize(
+    "holds",
+    [
+        lambda n: n == 1,
+        lambda n: n in (1, 2),
+        lambda n: n - 1,
+        lambda n: n - 4 > 0,
+        lambda n: n > 0,
+        lambda n: int(n) > 0,
+    ],
+)
+def test_a_branch_on_a_dynamic_size_is_refused_with_no_example_too(holds):
+    class Branching(glulam.layers.MLP):
+        def forward(self, x):
+            return super().forward(x) if holds(x.size(0)) else x
+
+    for example in (None, torch.randn(3, 8)):
+        with pytest.raises(ArgumentError, match="branch"):
+            glulam.build(Branching(8, 16, "relu"), backend="torch", example=example)

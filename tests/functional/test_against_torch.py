@@ -168,6 +168,16 @@ NUMBERS = {
         lambda x: [fn.softmax(x), fn.log_softmax(100 * x, 0)],
         lambda x: [x.softmax(-1), (100 * x).float().log_softmax(0).to(x.dtype)],
     ),
+    "bytes": (
+        lambda x: fn.cast(ints(x), "int8") + 1,
+        lambda x: ints(x).to(torch.int8) + 1,
+    ),
+    "attentions that share a query": (
+        lambda x: [attention(heads(x), heads(k), heads(-k)) for k in (x * x, x + 1)],
+        lambda x: [
+            F.scaled_dot_product_attention(heads(x), heads(k), heads(-k)) for k in (x * x, x + 1)
+        ],
+    ),
     "causal attention ends at the last key": (
         lambda x: attention(late_queries(heads(x)), heads(x), heads(-x), causal=True),
         lambda x: F.scaled_dot_product_attention(heads(x), heads(x), heads(-x), is_causal=True)[

@@ -168,3 +168,12 @@ def test_a_mistake_is_refused_as_it_is_recorded(function, message):
             example=(torch.randn(SHAPES[0]),),
             dynamic_shapes=(rows,),
         )
+
+
+@pytest.mark.parametrize(("mode", "dtype"), MODES)
+def test_a_scaled_convolution_without_a_bias_before_another(mode, dtype):
+    def twice(f, x):
+        y = (f.conv2d(x.float(), WEIGHT, None, 2, 1, groups=2) / 4).to(x.dtype)
+        return f.conv2d(y, WEIGHT.to(x.dtype), None, 1, 1, groups=2) * 0.5
+
+    check(lambda x: twice(images, x), lambda x: twice(F, x), mode, dtype, SHAPES)

@@ -15,7 +15,7 @@ from glulam.functional.tensor import Tensor, apply
 from glulam.graph.network import current
 from glulam.graph.node import Node
 from glulam.graph.ops import OPS, Op
-from glulam.graph.ops.record import SAMPLE_AXIS, N, define, no_axis
+from glulam.graph.ops.record import SAMPLE_AXIS, N, define, given_axis, no_axis
 from glulam.graph.shapes import Dim, Spec, bind, may_equal, spec_of
 from glulam.testing import run_on_ranks
 
@@ -197,12 +197,18 @@ def test_a_record_that_leaves_something_out_cannot_be_made(missing):
         ({"samples": None}, "needs functions"),
         ({"compute": lambda x: x}, "must take its rule's"),
         ({"rule": lambda x, *, factor: x}, "annotate factor"),
+        ({"compute": lambda x, y, *, factor: x}, "unlike its rule"),
+        ({"mixes": [given_axis]}, "given_axis is unlike its rule"),
         ({"name": "view"}, "already an op"),
     ],
 )
 def test_a_record_that_is_wrong_cannot_be_defined(change, message):
     with pytest.raises(TypeError, match=message):
         define(Op(**SCALED | change))
+
+
+def test_a_mixed_axis_may_count_from_the_end():
+    assert OPS["cumsum"].mixed_axes(0, Spec(torch.float32, (4, 8)), {"axis": -2}) == {0}
 
 
 def test_a_record_alone_is_enough_for_torch_triton_and_files(monkeypatch, tmp_path):

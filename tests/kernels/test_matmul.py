@@ -88,6 +88,22 @@ def launch_norms():
         glulam.build(quantized(module, scheme, x), backend="triton", example=x)(x)
 
 
+def launch_masks():
+    x, linear = torch.randn(300, 256).half(), ColumnLinear(256, 256, dtype="float16")
+
+    def function(x, mask, f):
+        y = fn.where(mask, f(x), 0.0)
+        return fn.layer_norm(fn.where(mask, y, x), 256), fn.where(mask, fn.sin(x), -torch.inf)
+
+    example = x, x[:, :1] > 0
+    glulam.build(Function(function, linear), backend="triton", example=example)(*example)
+
+
+def test_each_kernel_compiles_with_a_bool_operand():
+    names = {kernel["name"] for kernel in compile_launches(launch_masks)}
+    assert names == {"hopper_matmul", "_normalize", "_activate"}
+
+
 def test_a_norm_compiles_with_each_schemes_quantization():
     names = [kernel["name"] for kernel in compile_launches(launch_norms)]
     assert names.count("_normalize") == 1 + len(SCHEMES)

@@ -17,7 +17,8 @@ from glulam.graph.shapes import Dim, Spec, broadcast_shapes
 
 def _pointwise_rule(*operands: Spec, formula: Formula, dtype: torch.dtype) -> Spec:
     expect(len(operands) == formula.arity, f"expected {formula.arity} operands", *operands)
-    expect(all(x.dtype in FLOATS for x in operands), "arithmetic needs floats", *operands)
+    numbers = all(x.dtype in (*FLOATS, torch.bool) for x in operands)
+    expect(numbers, "arithmetic needs floats", *operands)
     return Spec(dtype, broadcast_shapes(*(x.shape for x in operands)))
 
 
@@ -94,7 +95,7 @@ define(
         samples=lambda draw: [
             sample(x, y, formula=trace(lambda a, b: a.tanh() * b - 1, 2), dtype=x.dtype)
             for x in [draw(N, 3, 8)]
-            for y in (draw(N, 3, 8), draw(N, 1, 1), draw(8), draw().float())
+            for y in (draw(N, 3, 8), draw(N, 1, 1), draw(8), draw().float(), draw(N, 1, 8) > 0)
         ],
     ),
     Op(

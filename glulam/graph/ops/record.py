@@ -71,6 +71,15 @@ class Op:
         for name, kind in self.attributes.items():
             if not _is_storable(kind):
                 raise TypeError(f"{self.name}'s rule must annotate {name} with a storable type")
+        parameters = inspect.signature(self.rule).parameters.values()
+        operands = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        for function, count in ((self.compute, len(operands)), *((f, 1) for f in self.mixes)):
+            try:
+                inspect.signature(function).bind(*range(count), **self.attributes)
+            except TypeError as error:
+                raise TypeError(
+                    f"{self.name}'s {function.__name__} is unlike its rule: {error}"
+                ) from None
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -83,7 +92,8 @@ class Op:
         return self.rule.__module__.startswith("glulam.")
 
     def mixed_axes(self, position: int, operand: Spec, attrs: Any) -> set[int]:
-        return set(self.mixes[min(position, len(self.mixes) - 1)](operand, **attrs))
+        axes = self.mixes[min(position, len(self.mixes) - 1)](operand, **attrs)
+        return {axis % len(operand.shape) for axis in axes}
 
 
 def _keywords(function: Callable[..., Any]) -> list[str]:

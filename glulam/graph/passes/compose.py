@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from glulam.formula.tracing import IDENTITY, Formula, Term, trace
+from glulam.formula.tracing import EXTRAS, IDENTITY, Formula, Term, trace
 from glulam.graph.node import Graph, Node
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_STEPS, _MOST_OPERANDS = 200, 8
+
+_KINDS: dict[str, Callable[..., Any]] = {
+    **{name: partial(lambda name, x: x.step(name, x), name) for name in EXTRAS},
+    "maximum": lambda a, b: a.clamp_min(b),
+    "minimum": lambda a, b: a.clamp_max(b),
+    "gt": operator.gt,
+    "lt": operator.lt,
+    "eq": lambda a, b: (a >= b) * (a <= b),
+    "and": operator.mul,
+    "or": lambda a, b: a.clamp_min(b),
+    "xor": lambda a, b: abs(a - b),
+    "not": lambda a: 1 - a,
+    "where": lambda holds, a, b: a.where(holds > 0, b),
+}
+"""The kinds of the elementwise op that a formula can hold, where a bool is 0 or 1."""
 
 
 def compose(graph: Graph) -> Graph:
@@ -18,7 +36,7 @@ def compose(graph: Graph) -> Graph:
     groups: dict[Node, list[Node]] = {}
     inner: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node not in inner and _formula_of(node):
+        if node not in inner and node.dtype in _FLOATS and _formula_of(node):
             groups[node] = sorted(_group(graph, node), key=graph.order.__getitem__)
             inner.update(groups[node])
     copies: dict[Node, Node] = {}
@@ -34,7 +52,11 @@ def compose(graph: Graph) -> Graph:
 
 
 def _formula_of(node: Node) -> Formula | None:
-    if node.op in ("pointwise", "cast") and all(x.dtype in _FLOATS for x in (node, *node.operands)):
+    if any(x.dtype not in (*_FLOATS, torch.bool) for x in (node, *node.operands)):
+        return None
+    if node.op == "elementwise" and (function := _KINDS.get(node.attrs["kind"])):
+        return trace(lambda *terms: function(*terms).rounded(torch.bool), len(node.operands))
+    if node.op in ("pointwise", "cast") and node.dtype in _FLOATS:
         return node.attrs.get("formula", IDENTITY)
     return None
 

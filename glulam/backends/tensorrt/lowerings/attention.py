@@ -29,9 +29,13 @@ def _attention(
 ) -> ITensor:
     add, trt = t.add, t.add.trt
     api.need_layer(t.network, "add_attention_v2", "attention layer")
-    query = add.cast(add.binary("PROD", t.float32(q), scale), q.dtype)
+    # TensorRT-RTX 1.6 crashes where two in float32 have equal queries, so each scales its own.
+    earlier = sum(x.op == "attention" for x in t.tensors)
+    factor = 1 + earlier / 64 if q.dtype == torch.float32 else 1
+    query = add.cast(add.binary("PROD", t.float32(q), scale * factor), q.dtype)
+    key = add.binary("DIV", t.tensor(k), factor) if factor != 1 else t.tensor(k)
     kind = trt.CausalMaskKind.UPPER_LEFT if causal else trt.CausalMaskKind.NONE
-    operands = query, t.tensor(k), t.tensor(v), trt.AttentionNormalizationOp.SOFTMAX, kind
+    operands = query, key, t.tensor(v), trt.AttentionNormalizationOp.SOFTMAX, kind
     layer = add.add("add_attention_v2", *operands, decomposable=True)
     if mask is None:
         return layer.get_output(0)

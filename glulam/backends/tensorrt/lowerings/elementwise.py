@@ -35,10 +35,15 @@ def _elementwise(t: Translator, node: Node, *operands: Node, kind: str) -> ITens
     """As in torch, 16-bit floats are computed in float32. TensorRT has no 8-bit arithmetic."""
     add, dtype = t.add, operands[-1].dtype
     working = torch.int32 if dtype in (torch.int8, torch.uint8) else working_dtype(dtype)
+
+    def widened(x: Node) -> ITensor:
+        if x in t.fixed and working == torch.int32:
+            return t.constant(x, "widened", lambda value: value.to(working))
+        return add.cast(t.tensor(x), working)
+
     if kind == "where":
-        condition, *choices = map(t.tensor, operands)
-        return add.cast(add.select(condition, *(add.cast(x, working) for x in choices)), dtype)
-    a, b = (add.cast(t.tensor(x), working) for x in (operands[0], operands[-1]))
+        return add.cast(add.select(t.tensor(operands[0]), *map(widened, operands[1:])), dtype)
+    a, b = widened(operands[0]), widened(operands[-1])
     if len(operands) == 1:
         y = add.unary(kind.upper(), a)
     elif kind in ("maximum", "minimum"):  # its own would turn a NaN into the other operand

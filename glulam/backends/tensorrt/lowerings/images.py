@@ -28,7 +28,10 @@ def _convolution(
     groups: int,
     transposed: bool,
 ) -> ITensor:
-    """TensorRT-RTX has no transposed one in bfloat16."""
+    """TensorRT-RTX has no transposed one in bfloat16.
+
+    Its version 1.6 can crash on one that is scaled and has no bias, so zeros stand in for that.
+    """
     add, channels = t.add, node.shape[1]
     operand = t.float32 if transposed and x.dtype == torch.bfloat16 else t.tensor
     method = "add_deconvolution_nd" if transposed else "add_convolution_nd"
@@ -36,7 +39,6 @@ def _convolution(
     operands = operand(x), channels, weight.shape[2:], add.trt.Weights()
     layer = add.add(method, *operands, **geometry, num_groups=groups)
     layer.set_input(1, operand(weight))
-    y = layer.get_output(0)
-    if bias is not None:
-        y = add.binary("SUM", y, add.reshape(operand(bias), (channels, 1, 1)))
+    offsets = operand(bias or Node.constant(torch.zeros(channels, dtype=x.dtype)))
+    y = add.binary("SUM", layer.get_output(0), add.reshape(offsets, (channels, 1, 1)))
     return add.cast(y, x.dtype)

@@ -38,7 +38,12 @@ def _cumsum(t: Translator, node: Node, x: Node, *, axis: int) -> ITensor:
 
 @lowering("softmax")
 def _softmax(t: Translator, node: Node, x: Node, *, axis: int) -> ITensor:
-    return t.add.cast(t.add.output("add_softmax", _working(t, x), axes=1 << axis), x.dtype)
+    """TensorRT's needs two axes."""
+    add, lone = t.add, len(x.shape) == 1
+    y = add.output(
+        "add_softmax", add.with_rank(_working(t, x), len(x.shape) + lone), axes=1 << (axis + lone)
+    )
+    return add.cast(add.reshape(y, (-1,)) if lone else y, x.dtype)
 
 
 @lowering("normalize")

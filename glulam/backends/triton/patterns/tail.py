@@ -90,7 +90,7 @@ def computing(graph: Graph, node: Node, reading: str = "linear") -> Tail | None:
     if (
         node.op != "pointwise"
         or not has_values(node)
-        or any(x.dtype not in FLOATS for x in operands)
+        or any(x.dtype not in (*FLOATS, torch.bool) for x in operands)
     ):
         return None
     parts = gate_parts(graph, node) if reading == "linear" else None
