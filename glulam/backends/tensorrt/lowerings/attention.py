@@ -51,6 +51,13 @@ def _attention(
 def _rotary(
     t: Translator, node: Node, x: Node, cos: Node, sin: Node, *, interleaved: bool
 ) -> ITensor:
+    """With dynamic shapes, TensorRT-RTX 1.6 fails on interleaved pairs, so those are set apart."""
     api.need_layer(t.network, "add_rotary_embedding", "rotary embedding")
-    operands = t.float32(x), t.tensor(cos), t.tensor(sin), interleaved, 2 * cos.shape[-1]
-    return t.add.cast(t.add.output("add_rotary_embedding", *operands), x.dtype)
+    add, turned, values = t.add, 2 * cos.shape[-1], t.float32(x)
+    order = torch.tensor([*range(0, turned, 2), *range(1, turned, 2), *range(turned, x.shape[3])])
+    if interleaved:
+        values = add.output("add_gather", values, add.constant(order), 3)
+    y = add.output("add_rotary_embedding", values, t.tensor(cos), t.tensor(sin), False, turned)
+    if interleaved:
+        y = add.output("add_gather", y, add.constant(order.argsort()), 3)
+    return add.cast(y, x.dtype)
