@@ -21,7 +21,7 @@ from glulam.layers.channels import shard_together, tie
 from glulam.layers.linear import ColumnLinear, RowLinear
 from glulam.layers.lora import refuse_lora
 from glulam.layers.norm import LayerNorm
-from glulam.layers.probes import is_stock, keeps_channels_apart, only_observes
+from glulam.layers.probes import is_plain, is_stock, keeps_channels_apart, only_observes
 from glulam.layers.sharded import MOST_FEATURES, Group, ShardedLinear
 from glulam.mapping import Mapping
 from glulam.module import Module
@@ -156,13 +156,10 @@ class MLP(Module):
             raise ArgumentError(
                 "a checkpoint cannot hold inner_layernorm; save the state_dict, or build an engine"
             )
-        linears = self.named_linears()
-        plain = {"": is_stock(self) and only_observes(self, "forward", self.hidden_size)}
-        for name in (*self._columns, "proj"):
-            linear = getattr(self, name)
-            ours = linear is linears.get(name)
-            plain[f".{name}"] = ours and only_observes(linear, "_product", linear.out_features)
-        for name in (name for name, is_plain in plain.items() if not is_plain):
+        linears, widths = self.named_linears(), (self.hidden_size, self.hidden_size)
+        plain = {"": is_stock(self) and only_observes(self, widths, self._first)}
+        plain |= {f".{name}": is_plain(getattr(self, name)) for name in (*self._columns, "proj")}
+        for name in (name for name in plain if not plain[name]):
             raise ArgumentError(
                 f"{type(self).__name__}{name} has a forward of its own or a hook that changes it, "
                 "which a checkpoint cannot hold; save its state_dict, or build an engine"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -24,30 +25,56 @@ def is_stock(layer: Any) -> bool:
     return ours and type(layer).__call__ is Module.__call__
 
 
-def only_observes(layer: Any, core: str, width: int) -> bool:
-    """Whether a call hands its very input to the method `core`, and returns its very result.
+def only_observes(layer: Any, widths: tuple[int, int], like: ShardedLinear) -> bool:
+    """Whether the hooks hand their very input to `forward`, and return its very result.
 
-    A hook may be written for one rank of input, so it need only work on one of the trials.
+    `widths` are those of the two, and `like` gives their dtype and device.
     """
+    return not _has_hooks(layer) or _passes_through(layer, "forward", widths, like)
+
+
+def is_plain(linear: Any) -> bool:
+    """Whether this is a linear of ours, and any subclass or hook only observes its product."""
+    if not isinstance(linear, ShardedLinear):
+        return False
+    untouched = is_stock(linear) and not _has_hooks(linear)
+    widths = linear.in_features, linear.out_features
+    return untouched or _passes_through(linear, "_product", widths, linear)
+
+
+def all_are_hooked() -> bool:
+    """Whether a global hook runs around the `forward` of every module."""
     everywhere = torch.nn.modules.module
-    hooks = layer._forward_hooks, everywhere._global_forward_hooks
-    pre_hooks = layer._forward_pre_hooks, everywhere._global_forward_pre_hooks
-    if is_stock(layer) and not any((*hooks, *pre_hooks)):
-        return True
-    verdicts = []
-    for tokens in ((1,), (16,), (2, 16)):
-        with suppress(Exception):  # whatever the user's code makes of this shape
-            verdicts.append(_passes_through(layer, core, (*tokens, layer.in_features), width))
-    return bool(verdicts) and all(verdicts)
+    return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)
+
+
+def _has_hooks(layer: torch.nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks) or all_are_hooked()
 
 
 @torch.inference_mode(False)  # in which tensors count the writes to them
-def _passes_through(layer: Any, core: str, shape: tuple[int, ...], width: int) -> bool:
-    device, given = next(layer.parameters()).device, []
-    x, y = (
-        torch.ones(*shape[:-1], n, dtype=layer.dtype, device=device) for n in (shape[-1], width)
-    )
-    versions, own = (x._version, y._version), dict(vars(layer))
+def _passes_through(layer: Any, core: str, widths: tuple[int, int], like: ShardedLinear) -> bool:
+    """A hook may be written for one rank or range of input, so only one trial need work."""
+    generator, verdicts = torch.Generator().manual_seed(0), []
+    for tokens, decades in itertools.product(((1,), (16,), (2, 16)), (0, 8)):
+        x, y = (_values((*tokens, width), decades, like, generator) for width in widths)
+        with suppress(Exception):  # whatever the user's code makes of these
+            verdicts.append(_trial(layer, core, x, y))
+    return bool(verdicts) and all(verdicts)
+
+
+def _values(
+    shape: tuple[int, ...], decades: int, like: ShardedLinear, generator: torch.Generator
+) -> torch.Tensor:
+    """Finite values of both signs, spread over so many `decades` above and below 1."""
+    x, exponent = torch.empty(2, *shape, device="cpu").uniform_(-1, 1, generator=generator)
+    most = torch.finfo(like.dtype).max
+    return (x * 10 ** (decades * exponent)).clamp(-most, most).to(like.weight.device, like.dtype)
+
+
+def _trial(layer: Any, core: str, x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Call `layer` on `x`, with a method `core` that gives `y`. `.data` has no count of writes."""
+    before, own, given = [(t, t._version, t.clone()) for t in (x, y)], dict(vars(layer)), []
 
     def stand_in(input: Any, *rest: Any) -> torch.Tensor:
         given.append(input)
@@ -59,7 +86,7 @@ def _passes_through(layer: Any, core: str, shape: tuple[int, ...], width: int) -
     finally:
         vars(layer).clear()
         vars(layer).update(own)
-    return passed and versions == (x._version, y._version)
+    return passed and all(t._version == count and t.equal(old) for t, count, old in before)
 
 
 def keeps_channels_apart(block: Any, linears: Collection[ShardedLinear]) -> bool | None:

@@ -104,6 +104,9 @@ CHANGES = [
     lambda x: 2 * x,
     lambda x: x.clamp_(max=9),
     lambda x: x.clamp(max=9) if len(x) > 1 else x,
+    lambda x: x.clamp(max=65504) if x.max() > 65504 else x,
+    lambda x: x.relu() if x.min() < 0 else x,
+    lambda x: (x.data.mul_(2), x)[1],
 ]
 
 
@@ -128,7 +131,9 @@ def test_what_changes_a_result_is_not_dropped(add, name, change, tmp_path):
 def test_what_only_observes_is_saved(add, name, ranks, tmp_path):
     mlp, x, seen = GatedMLP(8, 12, "silu"), torch.randn(3, 8), []
     add(mlp, name, lambda y: seen.append(y.abs().max().item()) or y)
+    state = torch.get_rng_state()
     save_checkpoint(mlp, tmp_path, ranks)
+    assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(load_mlp(tmp_path)(x), mlp(x))
 
 
