@@ -22,8 +22,7 @@ from glulam.distributed import job, mpi
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
-from glulam.transforms.copying import layers_with
-from glulam.transforms.shard import shard
+from glulam.transforms.copying import copied, layers_with
 
 _is_rank_file = safe_folder.ranks_from(0, "safetensors")
 
@@ -53,7 +52,7 @@ def save_checkpoint(
         config["mapping"] |= {"world_size": size, "tp_size": size}
         with _staging(target) as stage:
             for rank in ranks:
-                _write(stage, rank.rank, [shard(x, rank) if size > 1 else x for x in mlps], config)
+                _write(stage, rank.rank, [_part(x, rank) if size > 1 else x for x in mlps], config)
             _replace(stage, config)
     elif tp_size not in (None, mlps[0].tp_size):
         raise ArgumentError(
@@ -62,6 +61,13 @@ def save_checkpoint(
         )
     else:
         _save_own_part(target, mlps, config)
+
+
+def _part(mlp: MLP, rank: Mapping) -> MLP:
+    """`shard` would try the hooks again, on a copy that they may not know."""
+    with copied(mlp) as part:
+        part.divide_(rank)
+    return part
 
 
 def _convert(model: Location, target: Path, ranks: list[Mapping]) -> None:

@@ -14,6 +14,7 @@ from glulam.functional.shapes import flatten, split, transpose, view
 from glulam.functional.tensor import Value
 from glulam.layers.channels import shard_together, tie
 from glulam.layers.linear import ColumnLinear, RowLinear
+from glulam.layers.probes import is_plain
 from glulam.layers.sharded import Group
 from glulam.mapping import Mapping
 from glulam.module import Module
@@ -79,11 +80,15 @@ class Heads(Module):
         return self._split.local_kv_heads
 
     def shard_(self, mapping: Mapping) -> None:
-        """Keep `mapping.rank`'s heads, unless an inner norm needs them all."""
-        if self.inner_layernorm is None:
-            shard_together(mapping, self.qkv, self.dense)
-            self.tp_group, self.tp_size = mapping.tp_group, mapping.tp_size
-            self.tp_rank = mapping.tp_rank
+        """Call `divide_`, unless an inner norm, or code around a linear, may need all the heads."""
+        if self.inner_layernorm is None and is_plain(self.qkv) and is_plain(self.dense):
+            self.divide_(mapping)
+
+    def divide_(self, mapping: Mapping) -> None:
+        """Keep `mapping.rank`'s heads. The caller vouches that nothing mixes them."""
+        shard_together(mapping, self.qkv, self.dense)
+        self.tp_group, self.tp_size = mapping.tp_group, mapping.tp_size
+        self.tp_rank = mapping.tp_rank
 
     def project(self, x: Value) -> list[Any]:
         """The queries, keys and values of `x`, each as [batch, heads, length, head size]."""

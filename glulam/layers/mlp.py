@@ -135,17 +135,21 @@ class MLP(Module):
         )
 
     def shard_(self, mapping: Mapping) -> None:
-        """Keep `mapping.rank`'s channels, unless a norm, a subclass or a wrapper needs them all."""
-        if self._norm is not None:
-            return
+        """Call `divide_` if it is shown that no norm, subclass, wrapper or hook mixes channels."""
+        parts = (getattr(self, name) for name in (*self._columns, "proj"))
+        plain = is_stock(self) and all(map(is_plain, parts))
+        linears = self.named_linears().values()
+        if self._norm is None and (plain or keeps_channels_apart(self, linears)):
+            self.divide_(mapping)
+        elif mapping.has_tp() and not self.divides_alone:
+            raise ArgumentError(
+                "a norm, a subclass, a wrapper or a hook may mix this expert's channels, and the "
+                "ranks' sum would count a whole one many times; if none does, call its divide_"
+            )
+
+    def divide_(self, mapping: Mapping) -> None:
+        """Keep `mapping.rank`'s channels. The caller vouches that nothing mixes them."""
         linears = self.named_linears()
-        wrapped = any(
-            getattr(self, name) is not linears.get(name) for name in (*self._columns, "proj")
-        )
-        if wrapped or not is_stock(self):
-            apart = keeps_channels_apart(self, linears.values())
-            if not apart and (wrapped or apart is not None):
-                return
         for name, linear in linears.items():
             linear._split = self._split_of(name, linear.tp_size, linear._split.granule)
         shard_together(mapping, *linears.values())

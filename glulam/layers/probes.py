@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
 
 from glulam.errors import ArgumentError
+from glulam.formula.gates import GateLayout
 from glulam.functional.tensor import Tensor
 from glulam.graph.network import Network, net_guard
 from glulam.graph.node import Node, ancestors
 from glulam.graph.ops import OPS
-from glulam.graph.shapes import spec_of
+from glulam.graph.shapes import Spec, spec_of
 from glulam.layers.sharded import ShardedLinear
 from glulam.module import Module
 
@@ -74,46 +75,77 @@ def _values(
 
 def _trial(layer: Any, core: str, x: torch.Tensor, y: torch.Tensor) -> bool:
     """Call `layer` on `x`, with a method `core` that gives `y`. `.data` has no count of writes."""
-    before, own, given = [(t, t._version, t.clone()) for t in (x, y)], dict(vars(layer)), []
+    before, given = [(t, t._version, t.clone()) for t in (x, y)], []
 
     def stand_in(input: Any, *rest: Any) -> torch.Tensor:
         given.append(input)
         return y
 
-    vars(layer).update({core: stand_in, "tp_group": None})
-    try:
+    with _patched(layer, {core: stand_in}):
         passed = layer(x) is y and len(given) == 1 and given[0] is x
-    finally:
-        vars(layer).clear()
-        vars(layer).update(own)
     return passed and all(t._version == count and t.equal(old) for t, count, old in before)
 
 
-def keeps_channels_apart(block: Any, linears: Collection[ShardedLinear]) -> bool | None:
-    """Whether all that `block` computes between its linears treats each channel alone.
+@contextmanager
+def _patched(layer: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    """Give `layer` these attributes, and no ranks to wait for, until the block ends."""
+    own = dict(vars(layer))
+    vars(layer).update(attributes, tp_group=None)
+    try:
+        yield
+    finally:
+        vars(layer).clear()
+        vars(layer).update(own)
 
-    That is read from a recording of it, so it is None for a block that cannot be recorded.
+
+def keeps_channels_apart(block: Any, linears: Collection[ShardedLinear]) -> bool:
+    """Whether a recording of `block` shows that all between its products treats each channel alone.
+
+    Nothing but a product may read a linear's parameters, of which a rank will hold only a part.
     """
     try:
-        with net_guard(Network(_no_tensorrt)) as network, network._inside(block):
-            result = block(Tensor("x", block.dtype, (-1, block.in_features)))._node
+        with ExitStack() as stack:
+            network = stack.enter_context(net_guard(Network(_no_tensorrt)))
+            for linear in linears:
+                stack.enter_context(_patched(linear, _placeholders(linear, network)))
+            nodes = ancestors([block(Tensor("x", block.dtype, (-1, block.in_features)))._node])
     except Exception:  # whatever the user's code makes of a Tensor
-        return None
-    axes = {network._paths[linear]: linear._axis for linear in linears}
+        return False
+    for linear in linears:  # whose hook may change torch's tensors, and pass over a Tensor
+        path = f"{network._paths[linear]}."
+        if not any(f"{node.path}.".startswith(path) for node in nodes) and not is_plain(linear):
+            return False
     divided: set[Node] = set()
-    for node in ancestors([result]):
-        if node.path in axes:
-            divided |= {node} if axes[node.path] == 0 and node.is_computed else set()
-        elif divided.intersection(node.operands):
-            if not _treats_channels_alone(node, divided):
-                return False
+    for node in nodes:
+        takes_part = not divided.isdisjoint(node.operands)
+        if node.op == "product":
+            fits, gives_part = takes_part == (node.attrs["axis"] == 1), not takes_part
+        else:
+            alone = not takes_part or _treats_channels_alone(node, divided, block.gate_layout)
+            fits, gives_part = alone and node.op != "parameter", takes_part
+        if not fits:
+            return False
+        if gives_part:
             divided.add(node)
-    return result not in divided
+    return nodes[-1] not in divided
 
 
-def _treats_channels_alone(node: Node, divided: set[Node]) -> bool:
-    if node.op == "part":  # which `Split` has provided for
-        return True
+def _placeholders(linear: ShardedLinear, network: Network) -> dict[str, Any]:
+    """One node with no path for the linear's product, and one for each of its parameters."""
+
+    def product(x: Tensor, *rest: Any) -> Tensor:
+        spec = Spec(x.dtype, (*spec_of(x).shape[:-1], linear.out_features))
+        return Tensor._of(Node("product", (x._read(),), {"axis": linear._axis}, spec), network)
+
+    return {"_product": product} | {
+        name: Tensor._of(Node("parameter", (), {}, spec_of(parameter)), network)
+        for name, parameter in linear.named_parameters(recurse=False)
+    }
+
+
+def _treats_channels_alone(node: Node, divided: set[Node], layout: GateLayout | None) -> bool:
+    if node.op == "part":  # `Split` provides for the block's own layout
+        return node.attrs["layout"] == layout
     return node.op in OPS and all(
         not OPS[node.op].mixed_axes(position, spec_of(x), node.attrs)
         and (x in divided or x.shape[-1:] in ((), (1,)))

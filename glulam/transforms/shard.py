@@ -34,8 +34,9 @@ def shard(model: M, mapping: Mapping) -> M:
                 layer.shard_(mapping)
             else:
                 logger.warning(
-                    "%s stays whole on every rank, as only its block knows if it can be divided; "
-                    "give the block a shard_ method that calls glulam.layers.shard_together",
+                    "%s stays whole on every rank, as nothing shows that the code around it keeps "
+                    "its channels apart; if it does, give the block a shard_ method that calls "
+                    "divide_ (in an MLP or an attention) or glulam.layers.shard_together",
                     path,
                 )
     return part

@@ -143,12 +143,13 @@ def test_a_hook_on_every_module_counts_too(tmp_path):
         save_checkpoint(mlp, tmp_path)
 
 
-def test_an_observer_may_know_its_layer_and_its_inputs_rank(tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_observer_may_know_its_layer_and_its_inputs_rank(ranks, tmp_path):
     mlp = GatedMLP(8, 12, "silu")
     last = {mlp.fc: []}
     mlp.fc.register_forward_hook(lambda layer, _, y: last[layer].append(y[:, 3, :]))
     with torch.inference_mode():
-        save_checkpoint(mlp, tmp_path)
+        save_checkpoint(mlp, tmp_path, ranks)
     assert_same_layer(load_mlp(tmp_path), mlp)
 
 

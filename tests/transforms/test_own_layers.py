@@ -10,7 +10,7 @@ from support.sharding import my_mapping
 
 import glulam
 from glulam import functional as fn
-from glulam.layers import ColumnLinear, GatedMLP, RowLinear, shard_together
+from glulam.layers import MLP, ColumnLinear, GatedMLP, RowLinear, shard_together
 from glulam.testing import assert_close, run_on_ranks
 
 HALF = glulam.Mapping(2, 1, tp_size=2)
@@ -56,6 +56,60 @@ class ReversingMLP(GatedMLP):
         return self.proj(fn.concat(fn.chunk(self.fc(x) * self.gate(x), 2, -1)[::-1], -1))
 
 
+class UnrecordableMLP(GatedMLP):
+    def forward(self, x):
+        return self.proj(by_value(self.fc(x) * self.gate(x)))
+
+
+class VouchedMLP(GatedMLP):
+    shard_ = GatedMLP.divide_
+
+    def forward(self, x):
+        return super().forward(x if x.isfinite().all() else x.nan_to_num())
+
+
+class HalvingMLP(MLP):
+    def forward(self, x):
+        return self.proj(fn.swiglu(self.fc(x)))
+
+
+class SoftColumn(ColumnLinear):
+    def forward(self, x):
+        return softmax(super().forward(x))
+
+
+class SoftRow(RowLinear):
+    def forward(self, x):
+        return super().forward(softmax(x))
+
+
+class NormedRow(RowLinear):
+    def forward(self, x):
+        return super().forward(x) / self.weight.float().abs().sum(1)
+
+
+def softmax(x):
+    return fn.softmax(x, -1)
+
+
+def by_value(x):
+    return softmax(x) if x.abs().max().item() > 0.1 else x
+
+
+def replaced(**linears):
+    mlp = GatedMLP(8, 150, "silu")
+    for name, linear in linears.items():
+        setattr(mlp, name, linear)
+    return mlp
+
+
+def hooked(name, before=lambda x: x, after=lambda y: y):
+    mlp = GatedMLP(8, 150, "silu")
+    getattr(mlp, name).register_forward_pre_hook(lambda _, args: before(args[0]))
+    getattr(mlp, name).register_forward_hook(lambda _, args, y: after(y))
+    return mlp
+
+
 def wrapped(wrapper, *names):
     mlp = GatedMLP(8, 150, "silu")
     for name in names:
@@ -70,13 +124,29 @@ MODELS = {  # with the number of linears that are divided
     "wrapper that mixes channels": (lambda: wrapped(Reversed, "gate"), 0),
     "wrapper that cannot be read": (lambda: wrapped(Unrecordable, "fc"), 0),
     "subclass that mixes channels": (lambda: ReversingMLP(8, 150, "silu"), 0),
+    "subclass that cannot be read": (lambda: UnrecordableMLP(8, 150, "silu"), 0),
+    "subclass that vouches": (lambda: VouchedMLP(8, 150, "silu"), 3),
+    "subclass with another layout": (lambda: HalvingMLP(8, 12, "swiglu", glu_interleave_size=2), 0),
+    "column that mixes": (lambda: replaced(fc=SoftColumn(8, 150, gather_output=False)), 0),
+    "row that mixes": (lambda: replaced(proj=SoftRow(150, 8)), 0),
+    "row that reads its weight": (lambda: replaced(proj=NormedRow(150, 8)), 0),
+    "torch's linear": (lambda: replaced(proj=torch.nn.Linear(150, 8)), 0),
+    "hook that mixes": (lambda: hooked("gate", after=softmax), 0),
+    "pre-hook that mixes": (lambda: hooked("proj", before=softmax), 0),
+    "hook that cannot be read": (lambda: hooked("fc", after=by_value), 0),
+    "hook that passes over a Tensor": (
+        lambda: hooked("fc", after=lambda y: softmax(y) if torch.is_tensor(y) else y),
+        0,
+    ),
+    "hooks that mix outside the channels": (lambda: hooked("fc", softmax, lambda y: 2 * y), 3),
+    "hook that observes": (lambda: hooked("fc", after=lambda y: (y.sum().item(), y)[1]), 3),
     "pair": (Pair, 0),
     "pair with the method": (DividedPair, 2),
 }
 
 
 def divided(model):
-    return sum(hasattr(m, "weight") and m.tp_size == 2 for m in model.modules())
+    return sum(hasattr(m, "weight") and getattr(m, "tp_size", 1) == 2 for m in model.modules())
 
 
 def check_on_a_rank():
@@ -105,6 +175,11 @@ def test_shard_names_what_stays_whole(name, caplog):
     make, count = MODELS[name]
     assert divided(glulam.shard(make(), HALF)) == count
     assert ("stays whole" in caplog.text and "shard_together" in caplog.text) == (count == 0)
+
+
+def test_an_expert_that_cannot_be_divided_is_not_left_whole_for_its_block_to_sum():
+    with pytest.raises(glulam.errors.ArgumentError, match="may mix this expert's channels"):
+        glulam.shard(ReversingMLP(8, 150, "silu", is_expert=True), HALF)
 
 
 def test_a_wrapped_linear_is_quantized_inside_its_wrapper():
