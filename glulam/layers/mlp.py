@@ -118,7 +118,9 @@ class MLP(Module):
         """Channels stay together in whole blocks of the gate's layout."""
         granule = math.lcm(granule, (self.gate_layout and self.gate_layout.interleave) or 1)
         layout = self.gate_layout if name == "fc" else None
-        return Split(self.ffn_hidden_size, ranks, granule, layout)
+        linear = self.named_linears()[name]  # which may have been replaced by one of another width
+        size = linear._whole[linear._axis]
+        return Split(layout.channels(size) if layout else size, ranks, granule, layout)
 
     def _arrange(self, schemes: abc.Mapping[str, Scheme | None], ranks: int) -> None:
         """Give each linear new parameters, all divided alike, in whole blocks of every scheme."""
@@ -173,7 +175,7 @@ class MLP(Module):
         if layout and layout != find_activation(self.hidden_act).layout(None, None):
             options["layout"] = "gate_first" if layout.gate_first else "gate_second"
             options["glu_interleave_size"] = layout.interleave
-        sizes, bias = (self.hidden_size, self.ffn_hidden_size), self.proj.bias is not None
+        sizes, bias = self.proj._whole, self.proj.bias is not None
         schemes = {name: linear.scheme for name, linear in linears.items()}
         return MLPConfig(*sizes, self.hidden_act, bias, self.dtype, schemes, options)
 

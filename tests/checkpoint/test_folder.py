@@ -199,7 +199,7 @@ def test_the_files_follow_the_umask(umask, mode, tmp_path):
 def test_what_could_not_be_loaded_replaces_nothing(tmp_path):
     save_checkpoint(model(0), tmp_path)
     pruned, half_biased = MLP(8, 8, "relu"), MLP(8, 8, "relu")
-    pruned.fc, pruned.proj = glulam.layers.ColumnLinear(8, 4), glulam.layers.RowLinear(4, 8)
+    pruned.fc = glulam.layers.ColumnLinear(8, 4)
     half_biased.fc.bias = None
     with torch.device("meta"):
         empty = model(1)

@@ -9,7 +9,7 @@ import glulam
 from glulam.checkpoint import load_mlp, save_checkpoint
 from glulam.checkpoint.tensors import Stored
 from glulam.errors import ArgumentError
-from glulam.layers import MLP, ColumnLinear, GatedMLP
+from glulam.layers import MLP, ColumnLinear, GatedMLP, RowLinear
 from glulam.quantization import SCHEMES
 from glulam.testing import run_on_ranks
 
@@ -80,6 +80,18 @@ def test_padding_on_which_the_activation_is_not_zero(scheme):
     # A dynamic scale of a block sees the padding in it, as that of a token sees the split.
     allowed = limit("fp8_rowwise" if scheme in ("fp8_block", "mxfp8") else scheme)
     assert oracle.relative_error(summed(mlp, 4, x), mlp(x)) < allowed
+
+
+@pytest.mark.parametrize("channels", [10, 24])
+@pytest.mark.parametrize(("activation", "parts"), [("relu", 1), ("swiglu", 2)])
+def test_linears_of_another_width_keep_all_their_channels(activation, parts, channels, tmp_path):
+    mlp, x = MLP(8, 16, activation), torch.randn(4, 8)
+    mlp.fc = ColumnLinear(8, parts * channels, gather_output=False)
+    mlp.proj = RowLinear(channels, 8)
+    assert oracle.relative_error(summed(mlp, 2, x), mlp(x)) < limit(None)
+    for ranks in (1, 2):
+        save_checkpoint(mlp, tmp_path, ranks)
+        assert torch.equal(load_mlp(tmp_path)(x), mlp(x))
 
 
 def test_the_argument_is_left_as_it_was():
