@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from glulam.errors import ArgumentError
-from glulam.layers.sharded import ShardedLinear
+from glulam.errors import ArgumentError, whole_number
+from glulam.layers.sharded import MOST_FEATURES, ShardedLinear
 from glulam.mapping import Mapping
 
 
@@ -18,8 +18,10 @@ def shard_together(mapping: Mapping, *linears: torch.nn.Module, granule: int = 1
 
     A block calls this from its `shard_`, if all that lies between its linears treats each channel
     alone, or each `granule` of them, such as a head. Channels are padded with zero weights.
+    A wrapper around exactly one such linear stands for it.
     """
-    checked = [linear for linear in linears if isinstance(linear, ShardedLinear)]
+    granule = whole_number("granule", granule, MOST_FEATURES)
+    checked = [linear for linear in map(_unwrapped, linears) if linear is not None]
     alike = len({linear._split.channels for linear in checked}) == 1
     if len(checked) < len(linears) or not alike or any(x.divides_alone for x in checked):
         raise ArgumentError(
@@ -32,6 +34,14 @@ def shard_together(mapping: Mapping, *linears: torch.nn.Module, granule: int = 1
         if linear.mapping is not mapping:
             linear._split = replace(linear._split, granule=granule)
             linear.shard_(mapping)
+
+
+def _unwrapped(given: object) -> ShardedLinear | None:
+    if isinstance(given, ShardedLinear):
+        return given
+    inside = given.modules() if isinstance(given, torch.nn.Module) else ()
+    found = [x for x in inside if isinstance(x, ShardedLinear)]
+    return found[0] if len(found) == 1 else None
 
 
 def tie(linears: Iterable[ShardedLinear]) -> None:

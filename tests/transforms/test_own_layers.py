@@ -117,6 +117,12 @@ def wrapped(wrapper, *names):
     return mlp
 
 
+def wrapped_pair():
+    pair = DividedPair()
+    pair.up = Doubled(pair.up)
+    return pair
+
+
 MODELS = {  # with the number of linears that are divided
     "wrapped linear": (lambda: Doubled(ColumnLinear(8, 9)), 1),
     "wrapped inside an MLP": (lambda: wrapped(Doubled, "fc", "proj"), 3),
@@ -142,6 +148,7 @@ MODELS = {  # with the number of linears that are divided
     "hook that observes": (lambda: hooked("fc", after=lambda y: (y.sum().item(), y)[1]), 3),
     "pair": (Pair, 0),
     "pair with the method": (DividedPair, 2),
+    "pair with the method and a wrapper": (wrapped_pair, 2),
 }
 
 
@@ -221,11 +228,20 @@ def test_a_copy_shares_no_memory_with_its_model():
 
 
 @pytest.mark.parametrize(
-    "other", [RowLinear(75, 8), ColumnLinear(8, 150), torch.nn.Linear(150, 8)], ids=repr
+    "other", [RowLinear(75, 8), ColumnLinear(8, 150), torch.nn.Linear(150, 8), Pair(), None], ids=repr
 )
 def test_linears_that_cannot_be_divided_together(other):
     with pytest.raises(glulam.errors.ArgumentError, match="one number of channels"):
         shard_together(HALF, Pair().up, other)
+
+
+@pytest.mark.parametrize("granule", [0, -2, 1.5, "2", 10**9])
+def test_a_granule_is_a_whole_number(granule):
+    pair = Pair()
+    with pytest.raises(glulam.errors.ArgumentError, match="granule must be a positive integer"):
+        shard_together(HALF, pair.up, pair.down, granule=granule)
+    shard_together(HALF, pair.up, pair.down, granule=2.0)
+    assert pair.down.in_features == 76
 
 
 def test_only_the_layers_know_their_classes_and_private_fields():
