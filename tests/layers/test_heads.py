@@ -97,7 +97,9 @@ def test_a_hook_keeps_the_layer_whole_unless_it_only_observes(name, caplog):
     getattr(layer, name).register_forward_hook(lambda *args: None)
     assert [part.tp_size for part in shards(layer, 2)] == [2, 2]
     layer.qkv.register_forward_hook(lambda _, args, y: y.softmax(-1) if name == "qkv" else y)
-    layer.dense.register_forward_pre_hook(lambda _, args: args[0].flip(-1) if name != "qkv" else None)
+    layer.dense.register_forward_pre_hook(
+        lambda _, args: args[0].flip(-1) if name != "qkv" else None
+    )
     assert torch.equal(shards(layer, 2)[1](x), layer(x))
     assert f"{name} stays whole" in caplog.text
 

@@ -228,7 +228,9 @@ def test_a_copy_shares_no_memory_with_its_model():
 
 
 @pytest.mark.parametrize(
-    "other", [RowLinear(75, 8), ColumnLinear(8, 150), torch.nn.Linear(150, 8), Pair(), None], ids=repr
+    "other",
+    [RowLinear(75, 8), ColumnLinear(8, 150), torch.nn.Linear(150, 8), Pair(), None],
+    ids=repr,
 )
 def test_linears_that_cannot_be_divided_together(other):
     with pytest.raises(glulam.errors.ArgumentError, match="one number of channels"):
