@@ -93,6 +93,8 @@ def _mlps_of(model: Any) -> list[MLP]:
         linears = layers_with("quantize_", item, "save")
         found, homes = [], dict[Any, str]()
         for path, module in item.named_modules(remove_duplicate=False):
+            if hasattr(module, "check_savable"):
+                module.check_savable()
             home = re.sub(r"\b\d+\b", "", path)
             if hasattr(module, "as_config") and homes.setdefault(module, home) == home:
                 found.append(module)

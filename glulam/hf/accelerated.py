@@ -6,7 +6,7 @@ import copy
 import weakref
 from collections.abc import Callable, MutableMapping
 from contextlib import nullcontext
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 
@@ -18,6 +18,7 @@ from glulam.hf.blocks import HostMLP
 from glulam.hf.grafts import Graft
 from glulam.hf.linears import Alias
 from glulam.layers.mlp import MLP
+from glulam.layers.probes import only_observes
 from glulam.runtime.engine import Engine
 
 _BY_HANDLE: MutableMapping[int, AcceleratedMLP] = weakref.WeakValueDictionary()
@@ -168,12 +169,25 @@ class AcceleratedMLP(Graft):
         for alias in self._aliases:
             alias.release()
 
-    @property
-    def as_config(self) -> NoReturn:
-        """`save_checkpoint` asks each module for this, and would save `mlp` without an adapter."""
+    def check_savable(self) -> None:
+        """Refuse what `save_checkpoint` would lose, since it writes only `mlp`."""
+        if self.mlp is None:
+            raise self._refusal("give its weights to a checkpoint")
         if name := self._wrapped():
             raise ArgumentError(f"a checkpoint cannot hold the adapter of {name}; merge it first")
-        raise AttributeError
+        proj = self.mlp.named_linears()["proj"]
+        hidden, inner = proj.out_features, proj.in_features
+        widths: dict[torch.nn.Module, tuple[int, int]] = {
+            alias: (alias.ours.in_features, alias.ours.out_features) for alias in self._aliases
+        }
+        widths[self] = hidden, inner if self._outside else hidden
+        for _, name, part in [(None, "the MLP", self), *self._parts]:
+            sizes = widths.get(part, (inner, inner))
+            if "forward" in vars(part) or not only_observes(part, sizes, proj):
+                raise ArgumentError(
+                    f"in {self._path}, {name} has a forward of its own or a hook that changes it, "
+                    "which a checkpoint cannot hold; remove that first"
+                )
 
     def _apply(self, fn: Callable[..., torch.Tensor], recurse: bool = True) -> Self:
         if self.engine is not None:

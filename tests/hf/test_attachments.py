@@ -148,6 +148,37 @@ def test_a_later_hook_on_an_old_module_acts_or_raises(form):
         assert_near(up(x), reference.model.layers[0].mlp.up_proj(x), form)
 
 
+@pytest.mark.parametrize(
+    ("family", "path"),
+    [
+        ("llama", "model.layers.1.mlp"),
+        ("llama", "model.layers.1.mlp.up_proj"),
+        ("llama", "model.layers.1.mlp.act_fn"),
+        ("gpt2", "transformer.h.0.mlp.c_proj"),
+        ("bert", "encoder.layer.0.intermediate"),
+        ("bert", "encoder.layer.0.output.dense"),
+    ],
+)
+def test_a_checkpoint_takes_a_hook_on_an_old_module_only_if_it_observes(family, path, tmp_path):
+    model, shapes = accelerate(small_model(family)), set()
+    module = next(x for name, x in model.named_modules() if name.endswith(path))
+    module.register_forward_hook(lambda _, args, y: shapes.add((args[0].size(-1), y.size(-1))))
+    run(model)
+    save_checkpoint(model, tmp_path)
+    assert len(shapes) == 1
+    module.register_forward_hook(lambda _, args, y: 2 * y)
+    with pytest.raises(ArgumentError, match="a hook that changes it"):
+        save_checkpoint(model, tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_checkpoint_does_not_skip_the_layers_that_are_engines(tmp_path):
+    model = small_model()
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *args: None)
+    with pytest.raises(ArgumentError, match=r"layers\.0\.mlp is an engine"):
+        save_checkpoint(accelerate(model, backend="torch"), tmp_path)
+
+
 def test_hooks_on_our_layer_and_on_theirs_both_act():
     model, x = accelerate(small_model()), torch.randn(3, HIDDEN)
     mlp = model.model.layers[0].mlp
