@@ -18,7 +18,7 @@ from glulam.hf.blocks import HostMLP
 from glulam.hf.grafts import Graft
 from glulam.hf.linears import Alias
 from glulam.layers.mlp import MLP
-from glulam.layers.probes import only_observes
+from glulam.layers.probes import all_are_hooked, only_observes
 from glulam.runtime.engine import Engine
 
 _BY_HANDLE: MutableMapping[int, AcceleratedMLP] = weakref.WeakValueDictionary()
@@ -117,6 +117,8 @@ class AcceleratedMLP(Graft):
         """What our layer or engine would skip, if anything."""
         if name := self._wrapped():
             return f"the adapter or wrapper of {name}"
+        if self.engine is None and all_are_hooked():
+            return "a global hook"
         if self._outside and self.engine is None and _is_hooked(self):
             return "a hook on BERT's activations"
         for siblings, name, part in self._parts:
@@ -143,7 +145,8 @@ class AcceleratedMLP(Graft):
             y = without_gradient(_run_engine(x.detach(), self._handle), x, "an engine")
         else:
             y = self._built()(x)
-        return self.result(y) if mlp is None and _is_hooked(self.result) else y
+        watched = mlp is None and (_is_hooked(self.result) or all_are_hooked())
+        return self.result(y) if watched else y
 
     def _by_parts(self, x: torch.Tensor, needed: str) -> torch.Tensor:
         if self.mlp is None:

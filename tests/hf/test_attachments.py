@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import save
 from support import oracle
 from support.models import FFN, HIDDEN, VOCABULARY, small_model
+from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrize, prune
+from torch.utils.flop_counter import FlopCounterMode
 
 import glulam
 from glulam.checkpoint import accelerate, load_mlp, save_checkpoint
@@ -125,6 +127,32 @@ def test_a_tool_may_hook_every_module_afterwards(family, form):
     seen, _ = watch(model)
     assert_near(run(model), expected)
     assert any(name.endswith(".result" if form == "engine" else ".fc") for name in seen if name)
+
+
+@pytest.mark.parametrize("form", ["float", "int8"])
+@pytest.mark.parametrize("family", ["llama", "bert", "t5"])
+def test_a_global_hook_acts_on_the_old_linears(family, form):
+    def halve(module, args, y):
+        return y / 2 if isinstance(module, torch.nn.Linear) else None
+
+    model, reference = accelerate(small_model(family), **FORMS[form]), small_model(family)
+    with register_module_forward_hook(halve):
+        assert_near(run(model), run(reference), form)
+    assert_near(run(model), run(reference), form)
+
+
+@each_form
+@each_family
+def test_a_tool_may_observe_with_global_hooks(family, form):
+    model, seen = accelerate(small_model(family), **FORMS[form]), set()
+    expected, names = run(model), {module: name for name, module in model.named_modules()}
+    with (
+        FlopCounterMode(display=False) as counter,
+        register_module_forward_hook(lambda module, args, y: seen.add(names[module])),
+    ):
+        assert_near(run(model), expected)
+    assert counter.get_total_flops() > 0
+    assert any(name.endswith(".result" if form == "engine" else ".fc") for name in seen)
 
 
 @each_form
