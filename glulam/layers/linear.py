@@ -151,10 +151,11 @@ class RowLinear(ShardedLinear):
         if self.is_expert:
             y, share = self._product(x, None), 1 / self.tp_size
             return y if self.bias is None else pointwise(lambda a, b: a + share * b, y, self.bias)
-        wide = self.dtype == torch.float16  # which may hold the sum, and not one rank's part of it
+        dtype = self._dtype_for(x)
+        wide = dtype == torch.float16  # which may hold the sum, and not one rank's part of it
         y = allreduce(self._product(x, None, wide), self.tp_group)
         y = y if self.bias is None else pointwise(lambda a, b: a + b, y, self.bias)
-        return cast(y, self.dtype) if wide else y
+        return cast(y, dtype) if wide else y
 
     plain_forward = forward
 

@@ -15,6 +15,7 @@ from glulam.distributed.split import Split
 from glulam.dtypes import FLOATS, DTypeLike, as_float_dtype, dtype_name
 from glulam.errors import ArgumentError, whole_number
 from glulam.functional.collectives import as_group
+from glulam.functional.elementwise import cast
 from glulam.functional.products import product
 from glulam.functional.quantized import quantize_to
 from glulam.functional.tensor import Tensor, Value
@@ -222,6 +223,10 @@ class ShardedLinear(Module):
         self._check(x)
         scheme, format = self.scheme, self._format
         if scheme is None or format is None:
+            if wide and self._is_autocast(x):  # which would narrow the sums with the operands
+                operands = cast(x, torch.float16), cast(self.weight, torch.float16)
+                with torch.autocast(self.weight.device.type, enabled=False):
+                    return product(*operands, bias, torch.float16, wide)
             return product(x, self.weight, bias, self.dtype, wide)
         codes: Value
         scales: dict[str, Any] = {n: self._parameters.get(n) for n in (WEIGHT_SCALE, INPUT_SCALE)}
@@ -245,20 +250,25 @@ class ShardedLinear(Module):
             raise ArgumentError(
                 f"the input needs a last axis of {self.in_features}, not {list(x.shape)}"
             )
-        eager = isinstance(x, torch.Tensor)
         if isinstance(x, torch.Tensor) and x.device != self.weight.device:
             raise ArgumentError(
                 f"the input is on {x.device} and the weight on {self.weight.device}; "
                 "move one of them with .to()"
             )
-        autocast = (
-            eager and x.dtype in FLOATS and torch.is_autocast_enabled(self.weight.device.type)
-        )
-        if x.dtype != self.dtype and not autocast:
+        if x.dtype != self.dtype and not self._is_autocast(x):
             raise ArgumentError(
                 f"the input is {dtype_name(x.dtype)} and the layer {dtype_name(self.dtype)}; "
                 "cast the input, or give the layer that dtype"
             )
+
+    def _is_autocast(self, x: Value) -> bool:
+        eager = isinstance(x, torch.Tensor) and x.dtype in FLOATS
+        return eager and torch.is_autocast_enabled(self.weight.device.type)
+
+    def _dtype_for(self, x: Value) -> torch.dtype:
+        """That of the product of `x`. Autocast decides it for a layer in floats."""
+        autocast = self.scheme is None and self._is_autocast(x)
+        return torch.get_autocast_dtype(self.weight.device.type) if autocast else self.dtype
 
     def _apply(self, fn: Callable[..., torch.Tensor], recurse: bool = True) -> Self:
         self._dtype = as_float_dtype(fn(self.weight.new_empty(0, dtype=self.dtype)).dtype)

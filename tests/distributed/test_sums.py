@@ -46,6 +46,22 @@ def test_float16_parts_are_added_in_float32(backend):
             assert engine == pytest.approx(whole, abs=step)
 
 
+def cancelling_sums_under_autocast():
+    results = []
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        mlp, x = MLP(1, 4, "relu", dtype=dtype), torch.ones(1, 1, dtype=dtype)
+        mlp.fc.weight.value, mlp.fc.bias.value = torch.full((4, 1), 200.0), torch.zeros(4)
+        mlp.proj.weight.value, mlp.proj.bias.value = [[200.0, 200, -200, -199]], [1.0]
+        part = glulam.shard(mlp, my_mapping())
+        with torch.autocast("cpu", dtype=torch.float16):
+            results += [(y.item(), y.dtype) for y in (mlp(x), part(x))]
+    return results
+
+
+def test_float16_parts_are_added_in_float32_under_autocast():
+    assert run_on_ranks(cancelling_sums_under_autocast, 2) == [[(201, torch.float16)] * 6] * 2
+
+
 def calls_that_differ():
     case = Case()
     engine = glulam.build(glulam.shard(case.model(), my_mapping()), 4, "torch")
