@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -74,16 +75,37 @@ class Module(torch.nn.Module):
                 _succeed(old, new)
         return self
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        for name, parameter in self._parameters.items():
-            data = state_dict.get(prefix + name)
-            if isinstance(parameter, Parameter) and getattr(data, "shape", 0) == parameter.shape:
-                try:
-                    state_dict[prefix + name] = parameter._prepare_for(data)
-                except GlulamError as error:
-                    error.layer = prefix + name
-                    raise
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        """What a layer inside would refuse is refused first, so that nothing is half loaded."""
+        assigns = metadata.get("assign_to_params_buffers")  # which narrows nothing
+        inside = self.named_parameters(remove_duplicate=False)
+        for name, parameter in _given(inside, state_dict, prefix):
+            with _naming(name):
+                (parameter._dtype_for if assigns else parameter._accepted)(state_dict[name])
+        for name, parameter in _given(self._parameters.items(), state_dict, prefix):
+            state_dict[name] = parameter._prepare_for(state_dict[name])
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+
+
+def _given(
+    parameters: Iterable[tuple[str, Any]], state_dict: Any, prefix: str
+) -> Iterator[tuple[str, Parameter]]:
+    """Our parameters that `state_dict` has data of the right shape for, by their keys in it."""
+    for name, parameter in parameters:
+        shape = getattr(state_dict.get(prefix + name), "shape", None)
+        if isinstance(parameter, Parameter) and shape == parameter.shape:
+            yield prefix + name, parameter
+
+
+@contextmanager
+def _naming(parameter: str) -> Iterator[None]:
+    try:
+        yield
+    except GlulamError as error:
+        error.layer = parameter
+        raise
 
 
 def name_layer_in(error: GlulamError, outer: torch.nn.Module) -> None:

@@ -67,19 +67,22 @@ class Parameter(torch.nn.Parameter):
 
     @value.setter
     def value(self, value: Any) -> None:
+        data = self._accepted(value)
+        device = data.device if self.is_meta else self.device
+        self.adopt(torch.empty(self.shape, dtype=self._dtype_for(data), device=device).copy_(data))
+
+    def _accepted(self, value: Any) -> torch.Tensor:
+        """`value` as a tensor of this shape. It raises if a copy of that cannot be kept."""
         data = as_tensor(value)
         if {data.shape, self.shape} == {(), (1,)}:
             data = data.reshape(self.shape)
-        device = data.device if self.is_meta else self.device
-        kept = torch.empty(self.shape, dtype=self._dtype_for(data), device=device)
-        kept.copy_(data)
-        narrowed = kept.dtype == torch.float16 != data.dtype and not kept.is_meta
-        if narrowed and kept.isinf().sum().item() > data.isinf().sum().item():
+        narrowed = self._dtype_for(data) == torch.float16 != data.dtype and not data.is_meta
+        if narrowed and (data.half().isinf() & data.isfinite()).any():
             raise ArgumentError(
                 f"this data reaches {data.nan_to_num(0, 0, 0).abs().max().item():.6g}, which "
                 "float16 cannot hold; give the layer bfloat16 or float32"
             )
-        self.adopt(kept)
+        return data
 
     @property
     def raw_value(self) -> torch.Tensor:

@@ -165,6 +165,17 @@ def test_a_weight_that_cannot_be_held_is_refused():
         linear(torch.ones(1))
 
 
+def test_a_state_dict_that_float16_cannot_hold_changes_nothing():
+    mlp, state = GatedMLP(8, 12, "silu", dtype="float16"), GatedMLP(8, 12, "silu").state_dict()
+    before = copy.deepcopy(mlp.state_dict())
+    state["proj.weight"][0, 0] = 1e5
+    with pytest.raises(ArgumentError, match=r"proj\.weight: .*100000, which float16 cannot hold"):
+        mlp.load_state_dict(state)
+    torch.testing.assert_close(mlp.state_dict(), before, rtol=0, atol=0)
+    mlp.load_state_dict(state, assign=True)
+    assert mlp.proj.weight[0, 0] == 1e5
+
+
 @pytest.mark.parametrize("scale", [0.0, torch.nan])
 def test_quantize_refuses_a_scale_that_means_nothing(scale):
     with pytest.raises(ArgumentError, match="finite, positive scales"):
