@@ -49,6 +49,33 @@ class Module(torch.nn.Module):
             for name, value in getattr(module, "_network_outputs", {}).items():
                 yield f"{path}.{name}" if path else name, value
 
+    def update_parameters(self, torch_module: torch.nn.Module) -> None:
+        """Copy each parameter of `torch_module` to the one of its name: all of them, or none.
+
+        Buffers, such as running statistics, are not copied; `load_state_dict` takes those too.
+        """
+        if not isinstance(torch_module, torch.nn.Module):
+            raise ArgumentError(f"expected a torch module, not {type(torch_module).__name__}")
+        mine, given = dict(self.named_parameters()), dict(torch_module.named_parameters())
+        if mine.keys() != given.keys():
+            raise ArgumentError(
+                f"the parameters' names must be the same, but only this module has "
+                f"{sorted(mine.keys() - given)}, and only the other {sorted(given.keys() - mine)}"
+            )
+        accepted = {}
+        for name, parameter in mine.items():
+            ours = isinstance(parameter, Parameter)
+            with _naming(name):
+                if given[name].is_meta or (parameter.is_meta and not ours):
+                    raise ArgumentError("a parameter on the meta device has no data")
+                like: Any = parameter if ours else Parameter._around(parameter.detach(), False)
+                accepted[parameter] = like._accepted(given[name])
+        for parameter, data in accepted.items():
+            if isinstance(parameter, Parameter):
+                parameter.value = data
+            else:
+                parameter.detach().copy_(data)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_network_outputs": {}}
 

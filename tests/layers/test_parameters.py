@@ -194,3 +194,37 @@ def test_a_checkpoint_refuses_an_mlp_that_computes_something_else(tmp_path):
 def test_assigning_data_to_a_weight_points_to_value():
     with pytest.raises(ArgumentError, match=r"weight\.value = "):
         ColumnLinear(1, 1).weight = np.zeros((1, 1))
+
+
+def block(base, linear, dtype=torch.float32):
+    module = base()
+    module.up, module.norm = linear(4, 6), torch.nn.LayerNorm(6)
+    torch.nn.init.normal_(module.norm.weight)
+    return module.to(dtype)
+
+
+def test_update_parameters_copies_by_name_into_our_layers_and_stock_ones():
+    ours = block(glulam.Module, ColumnLinear, torch.float16)
+    theirs, held = block(torch.nn.Module, torch.nn.Linear), list(ours.parameters())
+    ours.update_parameters(theirs)
+    for parameter, source in zip(held, theirs.parameters(), strict=True):
+        assert torch.equal(parameter, source.half())
+    assert ours.up.weight.is_inited()
+
+
+@pytest.mark.parametrize(
+    ("bias", "message"),
+    [
+        (None, r"only this module has \['norm\.bias'\]"),
+        (torch.ones(1), r"norm\.bias: .*shape \[6\]"),
+        (torch.full((6,), 1e5), r"norm\.bias: .*float16 cannot hold"),
+        (torch.ones(6, device="meta"), r"norm\.bias: .*meta"),
+    ],
+)
+def test_update_parameters_changes_nothing_if_it_refuses(bias, message):
+    ours = block(glulam.Module, ColumnLinear, torch.float16)
+    theirs, before = block(torch.nn.Module, torch.nn.Linear), copy.deepcopy(ours.state_dict())
+    theirs.norm.bias = None if bias is None else torch.nn.Parameter(bias)
+    with pytest.raises(ArgumentError, match=message):
+        ours.update_parameters(theirs)
+    torch.testing.assert_close(ours.state_dict(), before, rtol=0, atol=0)
