@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from glulam.dtypes import DTypeLike, as_float_dtype
+from glulam.errors import ArgumentError, whole_number
 from glulam.functional.tensor import Tensor, Value, apply
 from glulam.graph.network import current
 from glulam.graph.node import Node
 from glulam.graph.shapes import spec_of
+from glulam.layers.sharded import MOST_FEATURES, MOST_WEIGHTS
 from glulam.module import Module
 
 
@@ -26,7 +29,11 @@ class Cache(Module):
         self, batch: int, heads: int, positions: int, size: int, dtype: DTypeLike = None
     ) -> None:
         super().__init__()
-        zeros = torch.zeros(batch, heads, positions, size, dtype=as_float_dtype(dtype))
+        sizes = {"batch": batch, "heads": heads, "positions": positions, "size": size}
+        shape = [whole_number(name, value, MOST_FEATURES) for name, value in sizes.items()]
+        if math.prod(shape) > MOST_WEIGHTS:
+            raise ArgumentError(f"a cache of {shape} is above 2**36 values")
+        zeros = torch.zeros(shape, dtype=as_float_dtype(dtype))
         self.register_buffer("contents", zeros, persistent=False)
 
     def forward(self, update: Value, starts: Value) -> Any:
