@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +37,15 @@ class Cache(Module):
             raise ArgumentError(f"a cache of {shape} is above 2**36 values")
         zeros = torch.zeros(shape, dtype=as_float_dtype(dtype))
         self.register_buffer("contents", zeros, persistent=False)
+
+    @contextmanager
+    def writing_to_a_copy(self) -> Iterator[None]:
+        """Forget the updates of this block at its end."""
+        kept, self.contents = self.contents, self.contents.clone()
+        try:
+            yield
+        finally:
+            self.contents = kept
 
     def forward(self, update: Value, starts: Value) -> Any:
         """The whole cache, with `update` [batch, heads, length, size] at each row's int32 start."""

@@ -34,11 +34,14 @@ def watching(
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Run without gradients, dropout or updates to running statistics, then restore each mode."""
+    """Run without gradients, dropout, or lasting updates to running statistics or to a cache."""
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), ExitStack() as caches:
+            for module in model.modules():
+                if copying := getattr(module, "writing_to_a_copy", None):
+                    caches.enter_context(copying())
             yield
     finally:
         for module in training:
