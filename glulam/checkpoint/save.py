@@ -17,6 +17,7 @@ from glulam.checkpoint.config import MOST_RANKS, Config, as_size, parse_json
 from glulam.checkpoint.files import CONFIG, Files, Location, naming, reading
 from glulam.checkpoint.load import open_checkpoint
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint, is_ours
+from glulam.checkpoint.tensors import read_header
 from glulam.checkpoint.writing import config_of, encoded, write_rank
 from glulam.distributed import job, mpi
 from glulam.errors import ArgumentError, CheckpointError
@@ -168,8 +169,20 @@ def _explained(target: Path) -> AbstractContextManager[None]:
 
 def _check_is_ours(target: Path) -> None:
     with naming(target):
-        if (files := Files(target)).find(CONFIG) and not is_ours(files.config()):
-            raise CheckpointError("this folder holds another model; choose an empty one")
+        if (files := Files(target)).find(CONFIG):
+            if not is_ours(files.config()):
+                raise CheckpointError("this folder holds another model; choose an empty one")
+        elif others := sorted(x for x in _rank_files(target) if not _holds_only_mlps(target / x)):
+            raise CheckpointError(f"saving would remove {others[0]}; choose an empty folder")
+
+
+def _holds_only_mlps(path: Path) -> bool:
+    """So do the files that a killed save of an earlier version has left without a config."""
+    try:
+        names = read_header(path)
+    except CheckpointError:
+        return False
+    return bool(names) and all(re.match(r"transformer\.layers\.\d+\.mlp\.", x) for x in names)
 
 
 def _write(stage: Path, rank: int, mlps: list[MLP], config: Config) -> None:

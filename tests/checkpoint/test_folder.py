@@ -11,9 +11,11 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save as serialized
 from support.models import assert_same_layer, edit_config, rank_of, write_llama
 
 import glulam
@@ -184,6 +186,32 @@ def test_a_save_removes_older_ranks_and_no_file_of_the_users(tmp_path):
     (tmp_path / "rank3.safetensors.bak").write_text("mine")
     save_checkpoint(model(1), tmp_path, 2)
     assert (names(tmp_path), seed_in(tmp_path)) == ([*files_of(0, 1), "rank3.safetensors.bak"], 1)
+
+
+@pytest.mark.parametrize("name", ["rank0.safetensors", "rank5.safetensors"])
+@pytest.mark.parametrize("data", [b"mine", serialized({"lm_head.weight": torch.ones(1)})], ids=len)
+def test_a_rank_file_of_the_users_is_not_lost(name, data, tmp_path):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(CheckpointError, match=f"saving would remove {name}"):
+        save_checkpoint(model(0), tmp_path)
+    assert (names(tmp_path), (tmp_path / name).read_bytes()) == ([name], data)
+
+
+def test_our_own_ranks_are_replaced_even_without_a_config(tmp_path):
+    save_checkpoint(model(0), tmp_path, 3)
+    (tmp_path / "config.json").unlink()
+    save_checkpoint(model(1), tmp_path, 2)
+    assert (names(tmp_path), seed_in(tmp_path)) == (files_of(0, 1), 1)
+
+
+def test_a_first_save_that_is_killed_at_any_step_does_not_stop_the_next(tmp_path):
+    for step in itertools.count():
+        folder = tmp_path / str(step)
+        was_killed = killed(partial(save_checkpoint, model(0), folder, 3), step)
+        save_checkpoint(model(1), folder, 2)
+        assert (names(folder), seed_in(folder)) == (files_of(0, 1), 1)
+        if not was_killed:
+            break
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600)])
