@@ -116,7 +116,8 @@ class Builder:
         if builder_config.backend not in ("auto", "tensorrt") or not api.installed_name():
             return False
         with api.timing_cache_calls():
-            Path(out_path).write_bytes(bytes(builder_config._options.cache.serialize()))
+            data = bytes(builder_config._options.cache.serialize())
+        Path(out_path).expanduser().write_bytes(data)
         return True
 
     @staticmethod
@@ -125,7 +126,7 @@ class Builder:
         attributes = {k: v for k, v in vars(builder_config).items() if k != "_options"}
         plugins = vars(attributes.pop("plugin_config"))
         config = {"builder_config": attributes, "plugin_config": plugins}
-        Path(config_path).write_text(json.dumps(config, indent=2, default=str) + "\n")
+        Path(config_path).expanduser().write_text(json.dumps(config, indent=2, default=str) + "\n")
 
     def _program(self, network: Network, config: BuilderConfig) -> Program:
         raw = network._has_raw_parts()

@@ -95,6 +95,20 @@ def test_a_wrong_option_is_refused(option, message):
 
 
 @needs_tensorrt
+def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    caplog.set_level("INFO", "glulam")
+    builder = glulam.Builder()
+    for exists in (False, True):
+        caplog.clear()
+        config = builder.create_builder_config(timing_cache="~/model.cache", backend="tensorrt")
+        assert builder.save_timing_cache(config, "~/model.cache")
+        assert ("no timing cache" not in caplog.text) == exists
+    builder.save_config(config, "~/config.json")
+    assert (tmp_path / "config.json").is_file() and (tmp_path / "model.cache").is_file()
+
+
+@needs_tensorrt
 @pytest.mark.filterwarnings("error")
 def test_timing_cache_and_optimization_level_reach_tensorrt(tmp_path):
     builder, network = record(GatedMLP(8, 20, "silu"))

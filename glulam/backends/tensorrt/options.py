@@ -41,8 +41,8 @@ class Options:
         if source is not None and not isinstance(source, str | os.PathLike):
             return source
         data = b""
-        if source is not None and Path(source).is_file():
-            data = Path(source).read_bytes()
+        if source is not None and (path := Path(source).expanduser()).is_file():
+            data = path.read_bytes()
         elif source is not None:
             logger.info("there is no timing cache at %s yet; starting an empty one", source)
         with api.timing_cache_calls():
