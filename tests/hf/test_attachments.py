@@ -148,7 +148,7 @@ def test_a_tool_may_observe_with_global_hooks(family, form):
     expected, names = run(model), {module: name for name, module in model.named_modules()}
     with (
         FlopCounterMode(display=False) as counter,
-        register_module_forward_hook(lambda module, args, y: seen.add(names[module])),
+        register_module_forward_hook(lambda module, args, y: seen.add(names.get(module, ""))),
     ):
         assert_near(run(model), expected)
     assert counter.get_total_flops() > 0
