@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from glulam.dtypes import FLOATS
 from glulam.errors import ArgumentError, GlulamError
 from glulam.functional.tensor import Tensor
 from glulam.graph.network import current
@@ -105,14 +106,16 @@ class Module(torch.nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
-        """What a layer inside would refuse is refused first, so that nothing is half loaded."""
-        assigns = metadata.get("assign_to_params_buffers")  # which narrows nothing
-        inside = self.named_parameters(remove_duplicate=False)
+        """What would overflow in a layer inside is refused first, so that none is half loaded."""
+        copies = not metadata.get("assign_to_params_buffers")
+        inside = self.named_parameters(remove_duplicate=False) if copies else ()
         for name, parameter in _given(inside, state_dict, prefix):
-            with _naming(name):
-                (parameter._dtype_for if assigns else parameter._accepted)(state_dict[name])
+            if parameter.dtype == torch.float16 and state_dict[name].dtype in FLOATS:
+                with _naming(name):
+                    parameter._accepted(state_dict[name])
         for name, parameter in _given(self._parameters.items(), state_dict, prefix):
-            state_dict[name] = parameter._prepare_for(state_dict[name])
+            with _naming(name):
+                state_dict[name] = parameter._prepare_for(state_dict[name])
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
 

@@ -228,3 +228,14 @@ def test_update_parameters_changes_nothing_if_it_refuses(bias, message):
     with pytest.raises(ArgumentError, match=message):
         ours.update_parameters(theirs)
     torch.testing.assert_close(ours.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_layer_inside_may_convert_its_part_of_a_state_dict():
+    class Decoding(ColumnLinear):
+        def _load_from_state_dict(self, state, prefix, *args):
+            state[f"{prefix}weight"] = state[f"{prefix}weight"].float()
+            super()._load_from_state_dict(state, prefix, *args)
+
+    layers = glulam.module.ModuleList([Decoding(1, 1, bias=False, dtype="float16")])
+    layers.load_state_dict({"0.weight": torch.tensor([[3]], dtype=torch.int8)})
+    assert layers[0].weight.item() == 3
