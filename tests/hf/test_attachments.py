@@ -90,6 +90,22 @@ def test_an_adapter_that_is_made_afterwards_saves_all_that_it_trains(tmp_path):
         assert_near(run(loaded(base, tmp_path)), run(model))
 
 
+@pytest.mark.parametrize("saved", [["mlp"], ["gate_proj", "up_proj", "down_proj"]])
+def test_an_adapter_that_holds_whole_mlps(saved, tmp_path):
+    """One that names the MLP itself must be merged first, since PEFT would look for our names."""
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=saved)
+    reference = peft.get_peft_model(small_model(), config).eval()
+    for parameter in reference.parameters():
+        parameter.data *= 2 if parameter.requires_grad else 1
+    reference.save_pretrained(tmp_path, save_embedding_layers=False)
+    if saved == ["mlp"]:
+        model = accelerate(loaded(small_model(), tmp_path).merge_and_unload())
+    else:
+        model = loaded(accelerate(small_model()), tmp_path)
+    assert_near(run(model), run(reference))
+
+
 def watch(model):
     """What each module gives, by its name, and the hooks' handles."""
     seen, names = {}, {module: name for name, module in model.named_modules()}
