@@ -25,6 +25,7 @@ from glulam.functional.elementwise import (
 )
 from glulam.functional.indexing import pad, take
 from glulam.functional.lengths import Lengths, arange, lengths
+from glulam.functional.reductions import sum as total
 from glulam.functional.shapes import reshape, squeeze, unsqueeze
 from glulam.functional.size import Size
 from glulam.functional.tensor import Value, apply
@@ -144,7 +145,7 @@ def _convolve(
 
 
 def _along(axis: int, x: Value) -> Any:
-    """`x`, of one axis, as it broadcasts along another's `axis`, which counts from the end."""
+    """`x` with its last axis on another's `axis`, which counts from the end."""
     return reshape(x, [*x.shape, *[1] * (-1 - axis)])
 
 
@@ -162,24 +163,24 @@ def avg_pool2d(
         per_axis("padding", padding or 0, least=0),
     )
     steps = per_axis("stride", stride or sizes)
-    if len(input.shape) not in (3, 4) or input.dtype not in FLOATS or input.shape[-3] == -1:
-        raise ArgumentError(f"pooling needs float images of fixed channels, not {spec_of(input)}")
+    if len(input.shape) not in (3, 4) or input.dtype not in FLOATS:
+        raise ArgumentError(f"pooling needs float images, not {spec_of(input)}")
     if any(2 * margin > size for margin, size in zip(margins, sizes, strict=True)):
         raise ArgumentError(f"the padding {margins} must be at most half of the kernel {sizes}")
-    windows = list(zip(sizes, steps, margins, strict=True))
-    after = [min(p + s, k) - 1 if ceil_mode else p for k, s, p in windows]
-    x, channels = cast(input, working_dtype(input.dtype)), input.shape[-3]
-    ones = torch.ones(channels, 1, *sizes, dtype=x.dtype)
-    y = conv2d(x, ones, None, steps, margins, groups=channels, post_padding=after)
-    if not ceil_mode and (count_include_pad or not any(margins)):
-        return cast(y / math.prod(sizes), input.dtype)
-    counts = []
-    for axis, (size, step, margin) in zip((-2, -1), windows, strict=True):
-        starts = arange(0, y.shape[axis], torch.int32) * step - margin
-        reach = margin if count_include_pad else 0
-        ends = minimum(starts + size, x.shape[axis] + reach)
-        counts.append(_along(axis, cast(ends - maximum(starts, -reach), x.dtype)))
-    return cast(y / (counts[0] * counts[1]), input.dtype)
+    x = cast(input, working_dtype(input.dtype))
+    for axis, size, step, margin in zip((-2, -1), sizes, steps, margins, strict=True):
+        length = x.shape[axis]
+        after = min(margin + step, size) - 1 if ceil_mode else margin
+        windows = (length + margin + after - size) // step + 1
+        if not isinstance(windows, Size) and windows < 1:
+            raise ArgumentError(f"the kernel {sizes} is larger than the image {spec_of(input)}")
+        starts = arange(0, windows, torch.int32) * step - margin
+        spots = unsqueeze(starts, 1) + torch.arange(size, dtype=torch.int32)
+        inside = (spots >= 0) & (spots < length)
+        counted = cast(spots < length + margin if count_include_pad else inside, x.dtype)
+        entries = where(_along(axis, inside), take(x, clip(spots, 0, length - 1), axis), 0)
+        x = total(entries, axis) / _along(axis, total(counted, 1))
+    return cast(x, input.dtype)
 
 
 _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}

@@ -177,3 +177,16 @@ def test_a_scaled_convolution_without_a_bias_before_another(mode, dtype):
         return f.conv2d(y, WEIGHT.to(x.dtype), None, 1, 1, groups=2) * 0.5
 
     check(lambda x: twice(images, x), lambda x: twice(F, x), mode, dtype, SHAPES)
+
+
+@pytest.mark.parametrize(("mode", "dtype"), MODES)
+def test_several_depthwise_convolutions_of_one_input(mode, dtype):
+    def three(f, x):
+        weight = WEIGHT[:, :1].to(x.dtype)
+        return [
+            f.conv2d(x, weight[:, :, :2], None, 2, groups=4),
+            f.conv2d(x, weight, None, (2, 3), 1, groups=4),
+            f.conv2d(x, weight.flip(0), None, 2, 1, groups=4),
+        ]
+
+    check(lambda x: three(images, x), lambda x: three(F, x), mode, dtype, SHAPES)

@@ -6,9 +6,9 @@ from support.backends import DTYPES, runs
 from support.models import assert_same_layer, rank_of
 
 import glulam
-from glulam.errors import CheckpointError
+from glulam.errors import CheckpointError, EngineError
 from glulam.layers import GatedMLP
-from glulam.quantization.formats import FP8_PER_ROW
+from glulam.quantization.formats import FP8_128X128, FP8_PER_ROW
 from glulam.quantization.schemes import SCHEMES, Scheme
 from glulam.testing import assert_close, check_module
 
@@ -44,3 +44,9 @@ def test_its_checkpoint_loads_at_any_size_where_the_record_is_known(ranks, mlp, 
     del SCHEMES[NAME]
     with pytest.raises(CheckpointError, match=f"(?i){NAME}"):
         glulam.load_mlp(tmp_path)
+
+
+def test_tensorrt_refuses_by_name_a_weight_only_scheme_in_blocks():
+    scheme = Scheme("blocks", FP8_128X128, activation=None, algo=None)
+    with pytest.raises(EngineError, match=r"fc: on TensorRT a weight in blocks \(fp8 128x128"):
+        glulam.build(glulam.quantize_model(GatedMLP(256, 256, "silu"), scheme), backend="tensorrt")

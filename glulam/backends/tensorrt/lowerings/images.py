@@ -41,4 +41,6 @@ def _convolution(
     layer.set_input(1, operand(weight))
     offsets = operand(bias or Node.constant(torch.zeros(channels, dtype=x.dtype)))
     y = add.binary("SUM", layer.get_output(0), add.reshape(offsets, (channels, 1, 1)))
+    if y.dtype != t.tensor(x).dtype:  # cuDNN has no plan for the cast, were it fused in
+        y = add.select(add.unary("ISNAN", y), torch.nan, y)
     return add.cast(y, x.dtype)

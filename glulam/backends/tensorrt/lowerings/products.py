@@ -66,6 +66,11 @@ def _linear(
     if x_format and weight_format and in_blocks(x_format):
         a, b = _blockwise(t, a, weight, weight_scale, x_format, weight_format, dtype)
     elif weight_format:
+        if in_blocks(weight_format) or (weight_format.rows or 1) > 1:
+            raise EngineError(
+                f"{node.path}: on TensorRT a weight in blocks ({weight_format}) needs an input in "
+                'blocks too; use backend="triton"'
+            )
         b = _weight(t, weight, weight_scale, weight_format, dtype)
     else:
         b = t.tensor(weight)
