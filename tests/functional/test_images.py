@@ -180,13 +180,14 @@ def test_a_scaled_convolution_without_a_bias_before_another(mode, dtype):
 
 
 @pytest.mark.parametrize(("mode", "dtype"), MODES)
-def test_several_depthwise_convolutions_of_one_input(mode, dtype):
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_several_convolutions_of_one_input(groups, mode, dtype):
     def three(f, x):
-        weight = WEIGHT[:, :1].to(x.dtype)
+        weight = WEIGHT.repeat(1, 2, 1, 1)[:, : 4 // groups].to(x.dtype)
         return [
-            f.conv2d(x, weight[:, :, :2], None, 2, groups=4),
-            f.conv2d(x, weight, None, (2, 3), 1, groups=4),
-            f.conv2d(x, weight.flip(0), None, 2, 1, groups=4),
+            f.conv2d(x, weight[:, :, :2], None, 2, groups=groups),
+            f.conv2d(x, weight, None, (2, 3), 1, groups=groups),
+            f.conv2d(x, weight.flip(0), None, 2, 1, groups=groups),
         ]
 
     check(lambda x: three(images, x), lambda x: three(F, x), mode, dtype, SHAPES)

@@ -1,4 +1,4 @@
-"""The convolution of [batch, channels, height, width], from which pooling is made too."""
+"""The convolution of [batch, channels, height, width]."""
 
 from __future__ import annotations
 
@@ -88,6 +88,7 @@ def _convolution_samples(draw: Draw) -> Iterator[Sample]:
     odd = plain | {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "groups": 2}
     yield sample(draw(N, 4, 5, 6), draw(6, 4, 3, 2), draw(6), **plain)
     yield sample(draw(2, 4, N, N), draw(6, 2, 3, 3), None, **odd)
+    yield sample(draw(N, 2, N, 6), draw(4, 1, 3, 2), draw(4), **odd)
     yield sample(
         draw(2, 4, N, 5),
         draw(4, 3, 3, 3),
