@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -63,8 +63,12 @@ class Module(torch.nn.Module):
                 f"the parameters' names must be the same, but only this module has "
                 f"{sorted(mine.keys() - given)}, and only the other {sorted(given.keys() - mine)}"
             )
+        self._set_parameters(given)
+
+    def _set_parameters(self, given: Mapping[str, torch.Tensor]) -> None:
+        """Give each parameter a copy of the tensor of its name: all of them, or none."""
         accepted = {}
-        for name, parameter in mine.items():
+        for name, parameter in self.named_parameters():
             ours = isinstance(parameter, Parameter)
             with _naming(name):
                 if given[name].is_meta or (parameter.is_meta and not ours):

@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 
+from glulam.functional import reductions
+from glulam.functional.activations import tanh
 from glulam.functional.elementwise import cast, where
 from glulam.functional.lengths import arange, beside
-from glulam.functional.shapes import expand_dims_like, unsqueeze
+from glulam.functional.products import matmul
+from glulam.functional.reductions import softmax
+from glulam.functional.shapes import expand_dims_like, repeat_interleave, unsqueeze
 from glulam.functional.size import length_of
 from glulam.functional.tensor import Value, apply
 
@@ -22,19 +26,36 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    cap: float | None = None,
 ) -> Any:
     """softmax(scale q k^T + mask) v. Neighbouring query heads share a key and a value head.
 
     A bool `mask` says which keys are seen. If `causal`, no query sees a later key, where the last
-    query stands at the last key. A query that sees no key gives zeros.
+    query stands at the last key. A query that sees no key gives zeros. With a `cap`, each score
+    becomes cap tanh(score / cap) before the mask is added.
     """
     if mask is not None and mask.dtype == torch.bool:
         mask = where(mask, 0.0, -math.inf)
-    if causal and (mask is not None or length_of(q.shape[-2]) != length_of(k.shape[-2])):
+    if causal and (cap or mask is not None or length_of(q.shape[-2]) != length_of(k.shape[-2])):
         mask, causal = where(causal_mask(q, k), 0.0 if mask is None else mask, -math.inf), False
     mask = mask if mask is None else expand_dims_like(cast(mask, q.dtype), q)
     scale = max(int(q.shape[-1]), 1) ** -0.5 if scale is None else scale
+    if cap:
+        return _capped(q, k, v, mask, scale, cap)
     return apply("attention", q, k, v, mask, causal=causal, scale=float(scale))
+
+
+def _capped(q: Value, k: Value, v: Value, mask: Any, scale: float, cap: float) -> Any:
+    """Neither torch's attention nor TensorRT's has a cap, so it is composed, in float32."""
+    keys, values = (
+        repeat_interleave(cast(x, torch.float32), q.shape[1] // k.shape[1], 1) for x in (k, v)
+    )
+    scores = cap * tanh(matmul(cast(q, torch.float32), keys, transb=True) * (scale / cap))
+    if mask is None:
+        return cast(matmul(softmax(scores), values), q.dtype)
+    sees = reductions.max(mask, -1, keepdim=True) > -math.inf
+    weights = where(sees, softmax(scores + where(sees, mask, 0.0)), 0.0)
+    return cast(matmul(weights, values), q.dtype)
 
 
 def causal_mask(q: Value, k: Value) -> Any:

@@ -7,23 +7,26 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from glulam.dtypes import DTypeLike
 from glulam.errors import ArgumentError, whole_number
 from glulam.functional.attention import attention, rotary
 from glulam.functional.collectives import check_workspace
-from glulam.functional.elementwise import mul, where
+from glulam.functional.elementwise import mul, op_and, where
 from glulam.functional.enums import AttentionMaskType, Choice, LayerNormType, PositionEmbeddingType
 from glulam.functional.sequences import generate_alibi_slopes
 from glulam.functional.shapes import concat, expand_dims, narrow, stack, unbind
-from glulam.functional.tensor import Value
+from glulam.functional.tensor import Value, apply
 from glulam.graph.shapes import Dim, Spec, may_equal, spec_of
 from glulam.layers import padding
 from glulam.layers.arguments import refuse, refuse_unknown
 from glulam.layers.attention_params import AttentionParams, KeyValueCacheParams
+from glulam.layers.cache import engine_state
 from glulam.layers.heads import Heads
 from glulam.layers.lora import refuse_lora
 from glulam.layers.norm import LayerNorm, RmsNorm
+from glulam.layers.places import Places, Slots
 from glulam.layers.rotary import RotaryTable
 from glulam.layers.sharded import Group
 from glulam.quantization.mode import QuantMode
@@ -50,7 +53,8 @@ class Attention(Heads):
 
     It is not causal unless `attention_mask_type` says so. With `cross_attention`, keys and values
     are those of `encoder_output`, and no query is too early for any. Positions have no limit, and
-    the layer's own number and `instance_id` served only plugins.
+    the layer's own number and `instance_id` served only plugins. With a `sliding_window`, a query
+    sees that many keys, its own included. `max_attn_value` is c in c tanh(score / c).
     """
 
     def __init__(
@@ -96,12 +100,12 @@ class Attention(Heads):
         cp_group: Group = (0,),
         cp_size: int = 1,
         cp_rank: int = 0,
+        sliding_window: int | None = None,
         **unknown: Any,
     ) -> None:
         narrow_cache = isinstance(quant_mode, int) and QuantMode(quant_mode).has_kv_cache_quant()
         refuse("8-bit cache", use_int8_kv_cache=use_int8_kv_cache, quant_mode=narrow_cache)
         refuse("relative attention", relative_attention=relative_attention)
-        refuse("cap on scores", max_attn_value=bool(max_attn_value))
         refuse("context parallelism", cp_size=cp_size != 1)
         refuse("norm for each head", layernorm_share=qk_layernorm and not layernorm_share)
         refuse("norm across ranks", inner_layernorm=inner_layernorm and tp_size != 1)
@@ -117,6 +121,13 @@ class Attention(Heads):
         self.cross_attention, self.q_scaling, self.clip_qkv = cross_attention, q_scaling, clip_qkv
         if not q_scaling > 0 or not (clip_qkv is None or clip_qkv > 0):
             raise ArgumentError(f"q_scaling={q_scaling} and clip_qkv={clip_qkv} must be positive")
+        self.max_attn_value, self.sliding_window = max_attn_value or None, sliding_window
+        if (max_attn_value or 0) < 0:
+            raise ArgumentError(f"max_attn_value={max_attn_value} must be positive")
+        if sliding_window is not None:
+            self.sliding_window = whole_number("sliding_window", sliding_window)
+            if not self._causal:
+                raise ArgumentError("a sliding_window needs a causal attention_mask_type")
         if qk_layernorm:
             norm = _NORMS[_chosen(LayerNormType, layernorm_type, _NORMS).name]
             self.q_layernorm, self.k_layernorm = (norm(size, eps=eps, dtype=dtype) for _ in "qk")
@@ -129,7 +140,8 @@ class Attention(Heads):
         if kind.is_rope():
             turned = int(size * rotary_embedding_percentage)
             turned = whole_number("the rotary_embedding_percentage of a head", turned, size)
-            self.rotary_table = RotaryTable(turned, rotary_embedding_base, rotary_embedding_scaling)
+            scaling = rotary_embedding_base, rotary_embedding_scaling, max_position_embeddings
+            self.rotary_table = RotaryTable(turned, *scaling)
         if kind.is_alibi():
             scale = size**-0.5 if kind.name == "alibi_with_scale" else 1.0
             self._slopes = generate_alibi_slopes(num_attention_heads, 1, 0, scale, alibi_bias_max)
@@ -166,6 +178,7 @@ class Attention(Heads):
         refuse_unknown(unknown | {"position_embedding": position_embedding})
         if attention_params is not None and attention_mask is None:
             attention_params._refuse_lengths(self.cross_attention)
+        places = getattr(attention_params, "places", None)
         q, k, v = self.project(hidden_states)
         past = self._past(kv_cache_params, k)
         if self.cross_attention or encoder_output is not None:
@@ -173,19 +186,42 @@ class Attention(Heads):
         keys = k.shape[2] + (0 if past is None else past.shape[3])
         seen = padding.seen_keys(attention_mask, q.shape[0], keys)
         if self.position_embedding_type.is_rope():
-            angles = self.rotary_table(padding.positions_of(seen, hidden_states, keys)[0])
+            places = places or Places(padding.positions_of(seen, hidden_states, keys)[0])
+            angles = places.angles(self.rotary_table)
             neighbours = self.position_embedding_type is PositionEmbeddingType.rope_gptj
             q, k = (rotary(x, *angles, interleaved=neighbours) for x in (q, k))
         present = stack([k, v], 1) if use_cache or past is not None else None
         if past is not None:
             present = concat([past, present], 3)
             k, v = unbind(present, 1)
-        scale = 1 / (self.q_scaling * math.sqrt(self.attention_head_size))
-        mask = self._mask(seen, hidden_states, keys)
-        context = attention(q, k, v, mask, causal=self._causal, scale=scale)
+        if places and places.slots:
+            if not self._causal or seen is not None or past is not None:
+                raise ArgumentError("an engine's cache serves only causal attention with no mask")
+            context = self._through_cache(q, k, v, places.slots)
+        else:
+            mask = self._mask(seen, hidden_states, keys)
+            context = attention(q, k, v, mask, causal=self._causal, **self._scoring)
         later = {} if all_reduce_params is None else {"all_reduce_params": all_reduce_params}
         y = self.merge(context, **later)
         return (y, present) if use_cache else y
+
+    def _through_cache(self, q: Value, k: Value, v: Value, slots: Slots) -> Any:
+        (count, positions), rows = slots.capacity, (slots.starts, slots.rows)
+        shape = count, 2 * k.shape[1], positions, k.shape[3]
+        cache = apply("write", engine_state(Spec(k.dtype, shape)), concat([k, v], 1), *rows)
+        alibi = self.position_embedding_type.is_alibi()
+        slopes = torch.from_numpy(self._own_slopes.flatten()) if alibi else None
+        return apply("recall", q, cache, *rows, slopes, window=self.sliding_window, **self._scoring)
+
+    @property
+    def _scoring(self) -> dict[str, Any]:
+        scale = 1 / (self.q_scaling * math.sqrt(self.attention_head_size))
+        return {"scale": scale, "cap": self.max_attn_value and float(self.max_attn_value)}
+
+    @property
+    def _own_slopes(self) -> np.ndarray:
+        heads = np.arange(self.num_attention_heads) + self.tp_rank * self.num_attention_heads
+        return self._slopes.take(heads, 1, mode="clip")
 
     @property
     def _causal(self) -> bool:
@@ -217,14 +253,19 @@ class Attention(Heads):
     def _mask(self, seen: Value | None, x: Value, keys: Any) -> Any:
         """What `attention` takes: the keys that are seen, or else ALiBi's biases with those."""
         shown = None if seen is None else expand_dims(seen, (1, 2))
-        if not self.position_embedding_type.is_alibi():
+        alibi = self.position_embedding_type.is_alibi()
+        if not (alibi or self.sliding_window):
             return shown
         own, positions = padding.positions_of(seen, x, keys)
+        if window := self.sliding_window:
+            near = expand_dims(own, (1, 3)) - expand_dims(positions, (1, 2)) < window
+            shown = near if shown is None else op_and(shown, near)
+        if not alibi:
+            return shown
         # The softmax ignores a shift, and 16 bits are exact only near 0: put the best key there.
         origins = own if self._causal else narrow(own, 1, own.shape[1] - 1, 1)
         distances = expand_dims(positions, (1, 2)) - expand_dims(origins, (1, 3))
-        heads = np.arange(self.num_attention_heads) + self.tp_rank * self.num_attention_heads
-        biases = mul(distances, self._slopes.take(heads, 1, mode="clip"))
+        biases = mul(distances, self._own_slopes)
         return biases if shown is None else where(shown, biases, -math.inf)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from glulam.errors import ArgumentError
 from glulam.layers.arguments import refuse
+from glulam.layers.places import Places
 
 
 @dataclass(eq=False)
@@ -54,7 +55,10 @@ class KeyValueCacheParams:
 
 @dataclass(eq=False)
 class AttentionParams:
-    """The inputs of TensorRT-LLM's attention plugin. Here `attention_mask` tells the same."""
+    """The inputs of TensorRT-LLM's attention plugin. Here `attention_mask` tells the same.
+
+    A `DecoderModelForCausalLM` adds `places`, so its layers must hand this on to their attention.
+    """
 
     sequence_length: Any = None
     context_lengths: Any = None
@@ -65,6 +69,8 @@ class AttentionParams:
     encoder_max_input_length: Any = None
     host_runtime_perf_knobs: Any = None
     host_context_progress: Any = None
+    _: KW_ONLY
+    places: Places | None = None
 
     def _refuse_lengths(self, cross: bool) -> None:
         """Without a mask, the padding that they tell of would be attended to."""

@@ -12,9 +12,9 @@ import torch
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, whole_number
 from glulam.functional.tensor import Tensor, Value, apply
-from glulam.graph.network import current
+from glulam.graph.network import current, default_net
 from glulam.graph.node import Node
-from glulam.graph.shapes import spec_of
+from glulam.graph.shapes import Spec, spec_of
 from glulam.layers.sharded import MOST_FEATURES, MOST_WEIGHTS
 from glulam.module import Module
 
@@ -49,8 +49,11 @@ class Cache(Module):
 
     def forward(self, update: Value, starts: Value) -> Any:
         """The whole cache, with `update` [batch, heads, length, size] at each row's int32 start."""
-        state: Value = self.contents
-        if network := current.network:
-            node = Node("state", (), {"name": network._path}, spec_of(state), network._path)
-            state = Tensor._of(node, network)
-        return apply("write", state, update, starts)
+        state = engine_state(spec_of(self.contents)) if current.network else self.contents
+        return apply("write", state, update, starts, None)
+
+
+def engine_state(spec: Spec) -> Tensor:
+    """A tensor that the engine keeps for the layer which is being recorded."""
+    network = default_net()
+    return Tensor._of(Node("state", (), {"name": network._path}, spec, network._path), network)

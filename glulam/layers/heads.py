@@ -25,7 +25,10 @@ class Heads(Module):
     """`qkv` gives this rank's query heads, then its key heads, then its value heads.
 
     A subclass may set the three norms and `clip_qkv`, and attends between `project` and `merge`.
+    The norms of queries and keys take each head alone, or all at once if `norms_span_heads`.
     """
+
+    norms_span_heads = False
 
     def __init__(
         self,
@@ -80,8 +83,9 @@ class Heads(Module):
         return self._split.local_kv_heads
 
     def shard_(self, mapping: Mapping) -> None:
-        """Call `divide_`, unless an inner norm, or code around a linear, may need all the heads."""
-        if self.inner_layernorm is None and is_plain(self.qkv) and is_plain(self.dense):
+        """Call `divide_`, unless a norm, or code around a linear, may need all the heads."""
+        mixed = self.norms_span_heads or self.inner_layernorm is not None
+        if not mixed and is_plain(self.qkv) and is_plain(self.dense):
             self.divide_(mapping)
 
     def divide_(self, mapping: Mapping) -> None:
@@ -100,8 +104,13 @@ class Heads(Module):
         counts = [self.num_attention_heads, *[self.num_attention_kv_heads] * 2]
         q, k, v = split(view(packed, [0, 0, -1, self.attention_head_size]), counts, 2)
         if self.q_layernorm is not None and self.k_layernorm is not None:
-            q, k = self.q_layernorm(q), self.k_layernorm(k)
+            q, k = self._normed(self.q_layernorm, q), self._normed(self.k_layernorm, k)
         return [transpose(part, 1, 2) for part in (q, k, v)]
+
+    def _normed(self, norm: Module, x: Value) -> Any:
+        if not self.norms_span_heads:
+            return norm(x)
+        return view(norm(flatten(x, 2)), [0, 0, -1, self.attention_head_size])
 
     def merge(self, context: Value, **keywords: Any) -> Any:
         """`dense`, given `keywords`, of the heads [batch, heads, length, head size]."""

@@ -9,7 +9,8 @@ import torch
 
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, whole_number
-from glulam.functional.norms import group_norm, layer_norm, rms_norm
+from glulam.functional.elementwise import cast
+from glulam.functional.norms import group_norm, layer_norm, normalize, rms_norm
 from glulam.functional.tensor import Value
 from glulam.module import Module
 from glulam.parameter import Parameter
@@ -66,7 +67,8 @@ class RmsNorm(_Norm):
     """x / sqrt(mean(x^2) + eps) * weight, over the last axes.
 
     The arguments after the shape are `num_groups`, `eps`, `elementwise_affine` and `dtype`. As in
-    TensorRT-LLM 0.6, they may start with `eps`, which is then a float.
+    TensorRT-LLM 0.6, they may start with `eps`, which is then a float. With an `offset`, as in
+    Gemma, the factor is `offset + weight`, and is applied in float32.
     """
 
     def __init__(self, normalized_shape: int | Sequence[int], *args: Any, **keywords: Any) -> None:
@@ -80,13 +82,21 @@ class RmsNorm(_Norm):
         eps: float = 1e-6,
         elementwise_affine: bool = True,
         dtype: DTypeLike = None,
+        *,
+        offset: float | None = None,
     ) -> None:
         self.num_groups, self.elementwise_affine = num_groups, elementwise_affine
         super().__init__(normalized_shape, eps, elementwise_affine, False, dtype)
+        self.offset = offset
+        if offset and self.weight is not None:
+            self.weight.detach().sub_(offset)
 
     def forward(self, x: Value, normalized_shape: int | Sequence[int] | None = None) -> Any:
         shape = normalized_shape or self.normalized_shape
-        return rms_norm(x, shape, self.num_groups, self.weight, self.eps)
+        if self.offset is None or self.weight is None:
+            return rms_norm(x, shape, self.num_groups, self.weight, self.eps)
+        y = normalize(x, shape, self.eps, centered=False, groups=self.num_groups)
+        return cast(y * (cast(self.weight, torch.float32) + self.offset), x.dtype)
 
 
 class GroupNorm(_Norm):

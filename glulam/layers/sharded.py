@@ -151,6 +151,10 @@ class ShardedLinear(Module):
             tensors[INPUT_SCALE] = scheme.activation.scale_from(input_maximum)
         self._become(self._split, scheme, tensors, self._tp_rank())
 
+    def allocate_(self, scheme: Scheme | None) -> None:
+        """Make room for a weight in `scheme`, and its scales, which are then loaded."""
+        self._reallocate(self._split, scheme)
+
     def check_quantizable(self, name: str) -> None:
         """Refuse now what `quantize_` could not do after calibration."""
         self._tp_rank()

@@ -24,15 +24,18 @@ def quantize_model(
     calibration: Iterable[Any] | None = None,
     *,
     exclude: Iterable[str] = (),
+    include: Iterable[str] = (),
     report: bool | None = None,
 ) -> M:
     """A copy of `model` with every layer that has a `quantize_` method in `scheme`.
 
     `calibration` holds input batches. Only a static scheme needs them: it takes each layer's
     scale from the largest magnitude that the layer is given. `exclude` names layers to leave,
-    by parts of paths such as "layers.0" or "*.proj". Each layer's error is measured, on the
-    batches if there are any, and one above 15% is a warning. `report` turns the progress bar and
-    the table of errors on or off; by default they show for several layers on a terminal.
+    by parts of paths such as "layers.0" or "*.proj". A module may list some in `kept_in_floats`,
+    as a decoder does its "lm_head", and `include` names those to quantize all the same. Each
+    layer's error is measured, on the batches if there are any, and one above 15% is a warning.
+    `report` turns the progress bar and the table of errors on or off; by default they show for
+    several layers on a terminal.
 
     In a model that has no linear of ours, each `nn.Linear` becomes a `ColumnLinear`.
     """
@@ -41,7 +44,9 @@ def quantize_model(
         raise ArgumentError(f"{scheme!r} quantizes nothing; choose from {', '.join(SCHEMES)}")
     model = with_our_linears(model)
     layers = layers_with("quantize_", model, "quantize")
-    wanted = included(layers, exclude)
+    wanted, kept = included(layers, exclude), _kept_in_floats(model)
+    kept -= layers.keys() - included(layers, include, "include")
+    wanted = [path for path in wanted if path not in kept]
     for path in wanted:
         if hasattr(layers[path], "check_quantizable"):
             layers[path].check_quantizable(path or "the layer")
@@ -57,7 +62,18 @@ def quantize_model(
             if hasattr(old, "plain_forward"):
                 errors.add(block or type(model).__name__, layer_error(old, new, sample))
         realign(result)
+    for module in result.modules():
+        getattr(module, "quantized_", lambda: None)()
     return result
+
+
+def _kept_in_floats(model: torch.nn.Module) -> set[str]:
+    return {
+        f"{path}.{inner}".lstrip(".")
+        for path, module in model.named_modules()
+        for name in getattr(module, "kept_in_floats", ())
+        for inner, _ in module.get_submodule(name).named_modules(prefix=name)
+    }
 
 
 def _blocks(model: torch.nn.Module, layers: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -84,13 +100,13 @@ def _matching(paths: Collection[str], pattern: str) -> list[str]:
     return found
 
 
-def included(paths: Collection[str], exclude: Iterable[str]) -> list[str]:
+def included(paths: Collection[str], exclude: Iterable[str], option: str = "exclude") -> list[str]:
     """The paths that `exclude` leaves. A pattern that matches none is taken for a mistake."""
     excluded: set[str] = set()
     for pattern in [exclude] if isinstance(exclude, str) else exclude:
         if not isinstance(pattern, str) or not (found := _matching(paths, pattern)):
             raise ArgumentError(
-                f"exclude has {pattern!r}, which matches no linear; "
+                f"{option} has {pattern!r}, which matches no linear; "
                 f"their paths are like {next(iter(paths))!r}"
             )
         excluded.update(found)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from glulam import logger
 from glulam.errors import ArgumentError
 from glulam.mapping import Mapping
@@ -27,16 +29,21 @@ def shard(model: M, mapping: Mapping) -> M:
                 "shard the whole layer"
             )
     with copied(model) as part:
-        for path, layer in layers_with("shard_", part, "shard").items():
-            if getattr(layer, "mapping", None) is mapping:
-                continue
-            if layer is part or getattr(layer, "divides_alone", True):
-                layer.shard_(mapping)
-            else:
-                logger.warning(
-                    "%s stays whole on every rank, as nothing shows that the code around it keeps "
-                    "its channels apart; if it does, give the block a shard_ method that calls "
-                    "divide_ (in an MLP or an attention) or glulam.layers.shard_together",
-                    path,
-                )
+        divide(part, mapping)
     return part
+
+
+def divide(model: torch.nn.Module, mapping: Mapping) -> None:
+    """`shard` in place, which leaves alone the layers that were made as one rank's part."""
+    for path, layer in layers_with("shard_", model, "shard").items():
+        if getattr(layer, "mapping", None) is mapping or getattr(layer, "tp_size", 1) > 1:
+            continue
+        if layer is model or getattr(layer, "divides_alone", True):
+            layer.shard_(mapping)
+        else:
+            logger.warning(
+                "%s stays whole on every rank, as nothing shows that the code around it keeps "
+                "its channels apart; if it does, give the block a shard_ method that calls "
+                "divide_ (in an MLP or an attention) or glulam.layers.shard_together",
+                path,
+            )

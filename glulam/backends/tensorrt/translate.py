@@ -14,6 +14,7 @@ from glulam.backends.tensorrt.lowerings import LOWERINGS
 from glulam.backends.tensorrt.lowerings.quantized import in_blocks
 from glulam.backends.tensorrt.quantized import QuantizedLayers
 from glulam.errors import EngineError
+from glulam.functional.tensor import Tensor
 from glulam.graph.network import Network
 from glulam.graph.node import Node, ancestors, is_fixed
 from glulam.graph.ops import OPS
@@ -98,6 +99,14 @@ class Translator:
             waits = step in self.fixed or in_blocks(step.attrs.get("format"))
             self.tensors[step] = None if waits else self._translate(step)
         return self.constant(node) if node in self.fixed else self.tensors[node]
+
+    def recorded(self, node: Node | None) -> Any:
+        """A node as a `Tensor`, so that a lowering can be composed with `functional`."""
+        return node and Tensor._of(node, self.source)
+
+    def translated(self, x: Tensor) -> ITensor:
+        """The way back from `recorded`."""
+        return self.tensor(x._read())
 
     def float32(self, node: Node) -> ITensor:
         return self.add.cast(self.tensor(node), torch.float32)

@@ -2,6 +2,7 @@
 
 from glulam.graph.ops import (  # noqa: F401
     attention,
+    cache,
     collectives,
     elementwise,
     images,

@@ -10,7 +10,7 @@ from glulam.graph.ops.record import N, Op, define, every_axis, expect, given_axi
 from glulam.graph.shapes import Dim, Spec, may_equal, resized, spec_of
 
 
-def _in_range(indices: torch.Tensor, length: int) -> torch.Tensor:
+def in_range(indices: torch.Tensor, length: int) -> torch.Tensor:
     """Looking at them on a GPU would wait for it, so there they are moved into range instead."""
     inside = indices.clamp(0, length - 1)
     if indices.numel() and (not length or (indices.is_cpu and not torch.equal(inside, indices))):
@@ -33,7 +33,7 @@ def _take_rule(x: Spec, indices: Spec, *, axis: int) -> Spec:
 
 def _take(x: torch.Tensor, indices: torch.Tensor, *, axis: int) -> torch.Tensor:
     shape = _take_rule(spec_of(x), spec_of(indices), axis=axis).shape
-    return x.index_select(axis, _in_range(indices, x.shape[axis]).flatten()).view(shape)
+    return x.index_select(axis, in_range(indices, x.shape[axis]).flatten()).view(shape)
 
 
 def _gather_rule(x: Spec, indices: Spec, *, axis: int) -> Spec:
@@ -49,7 +49,7 @@ def _gather_rule(x: Spec, indices: Spec, *, axis: int) -> Spec:
 
 def _gather(x: torch.Tensor, indices: torch.Tensor, *, axis: int) -> torch.Tensor:
     _gather_rule(spec_of(x), spec_of(indices), axis=axis)
-    return x.gather(axis, _in_range(indices, x.shape[axis]).long())
+    return x.gather(axis, in_range(indices, x.shape[axis]).long())
 
 
 def _scatter_rule(x: Spec, indices: Spec, updates: Spec, *, axis: int) -> Spec:
@@ -65,7 +65,7 @@ def _scatter(
     x: torch.Tensor, indices: torch.Tensor, updates: torch.Tensor, *, axis: int
 ) -> torch.Tensor:
     _scatter_rule(spec_of(x), spec_of(indices), spec_of(updates), axis=axis)
-    return x.scatter(axis, _in_range(indices, x.shape[axis]).long(), updates)
+    return x.scatter(axis, in_range(indices, x.shape[axis]).long(), updates)
 
 
 def _positions_rule(mask: Spec, *, count: str) -> Spec:
@@ -84,27 +84,6 @@ def _topk_rule(x: Spec, *, k: int, axis: int, largest: bool) -> list[Spec]:
 def _topk(x: torch.Tensor, *, k: int, axis: int, largest: bool) -> list[torch.Tensor]:
     values, indices = x.topk(k, axis, largest)
     return [values, indices.int()]
-
-
-def _write_rule(cache: Spec, update: Spec, starts: Spec) -> Spec:
-    fits = len(cache.shape) == len(update.shape) == 4 and cache.dtype == update.dtype
-    fits = fits and all(map(may_equal, resized(update.shape, 2, cache.shape[2]), cache.shape))
-    expect(fits, "a cache takes [batch, heads, length, size] like its own", cache, update)
-    one_each = len(starts.shape) == 1 and may_equal(starts.shape[0], cache.shape[0])
-    expect(one_each and starts.dtype == torch.int32, "each row needs an int32 start", starts)
-    return cache
-
-
-def _write(cache: torch.Tensor, update: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
-    """Looking at the starts on a GPU would wait for it, so there they are moved into range."""
-    _write_rule(*map(spec_of, (cache, update, starts)))
-    length, last = update.shape[2], cache.shape[2] - update.shape[2]
-    if last < 0 or (starts.is_cpu and not torch.equal(starts, starts.clamp(0, last))):
-        raise ArgumentError(
-            f"{length} positions from {starts.tolist()} on do not fit a cache of {cache.shape[2]}"
-        )
-    positions = starts.clamp(0, last)[:, None] + torch.arange(length, device=cache.device)
-    return cache.scatter_(2, positions[:, None, :, None].expand(update.shape), update.detach())
 
 
 def _orders(x: torch.Tensor) -> torch.Tensor:
@@ -169,15 +148,5 @@ define(
             sample(_distinct(draw(N, 8)), k=3, axis=1, largest=True),
             sample(_distinct(draw(N, 8)), k=1, axis=0, largest=False),
         ],
-    ),
-    Op(
-        name="write",
-        rule=_write_rule,
-        compute=_write,
-        mixes=[every_axis],
-        samples=lambda draw: [
-            sample(0 * draw(2, 3, 16, 8), draw(2, 3, N, 8), torch.tensor([0, 5]).int())
-        ],
-        effect="writes",
     ),
 )

@@ -2,6 +2,7 @@
 
 from glulam.backends.tensorrt.lowerings import (  # noqa: F401
     attention,
+    cache,
     collectives,
     elementwise,
     images,

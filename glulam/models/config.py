@@ -1,0 +1,165 @@
+"""A model without its weights, as a TensorRT-LLM checkpoint's config.json describes it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from glulam.dtypes import DTypeLike, as_float_dtype, dtype_name
+from glulam.errors import ArgumentError, whole_number
+from glulam.functional.enums import Choice, PositionEmbeddingType
+from glulam.layers.arguments import refuse
+from glulam.layers.sharded import MOST_FEATURES
+from glulam.mapping import Mapping
+from glulam.quantization.mode import QuantAlgo, QuantMode
+from glulam.quantization.schemes import SCHEMES, Scheme, as_scheme
+from glulam.safe_folder import CONFIG, PathLike
+
+MOST_LAYERS = 100_000
+
+
+@dataclass
+class QuantConfig:
+    """`quant_algo` is a `QuantAlgo` or a scheme's name. `exclude_modules` stay in floats.
+
+    `group_size`, `smoothquant_val` and `use_meta_recipe` mean nothing to the schemes that we have.
+    """
+
+    quant_algo: QuantAlgo | str | None = None
+    kv_cache_quant_algo: QuantAlgo | str | None = None
+    group_size: int = 128
+    smoothquant_val: float = 0.5
+    clamp_val: list[float] | None = None
+    use_meta_recipe: bool = False
+    has_zero_point: bool = False
+    pre_quant_scale: bool = False
+    exclude_modules: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        refuse("8-bit cache", kv_cache_quant_algo=self.kv_cache_quant_algo)
+        others = "clamp_val", "has_zero_point", "pre_quant_scale"
+        refuse("such scheme", **{name: getattr(self, name) for name in others})
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """In a checkpoint, a scheme that TensorRT-LLM lacks goes by its own name in capitals."""
+        own = {scheme.name.upper(): scheme for scheme in SCHEMES.values() if not scheme.algo}
+        return own.get(str(self.quant_algo)) or as_scheme(self.quant_algo)
+
+    @property
+    def quant_mode(self) -> QuantMode:
+        return QuantMode.from_quant_algo(self.scheme.algo if self.scheme else None)
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any]) -> Self:
+        if odd := config.keys() - {field.name for field in dataclasses.fields(cls)}:
+            raise ArgumentError(f"a QuantConfig has no {min(odd)!r}")
+        return cls(**config)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+class PretrainedConfig:
+    """Sizes and options, as attributes. Any other keyword becomes an attribute too.
+
+    `eos_token_id`, an id or a list of them, ends a generated text.
+    """
+
+    def __init__(
+        self,
+        *,
+        architecture: str,
+        dtype: DTypeLike,
+        hidden_size: int,
+        num_hidden_layers: int,
+        num_attention_heads: int,
+        vocab_size: int | None = None,
+        hidden_act: str = "gelu",
+        logits_dtype: DTypeLike = "float32",
+        norm_epsilon: float = 1e-5,
+        position_embedding_type: PositionEmbeddingType | str = "learned_absolute",
+        max_position_embeddings: int | None = None,
+        rotary_embedding_dim: int | None = None,
+        num_key_value_heads: int | None = None,
+        intermediate_size: int | None = None,
+        mapping: Mapping | dict[str, Any] | None = None,
+        quantization: QuantConfig | dict[str, Any] | None = None,
+        use_parallel_embedding: bool = False,
+        embedding_sharding_dim: int = 0,
+        head_size: int | None = None,
+        qk_layernorm: bool = False,
+        runtime_defaults: Any = None,
+        eos_token_id: int | list[int] | None = None,
+        **others: Any,
+    ) -> None:
+        def size(name: str, given: int | None, default: Any = None) -> Any:
+            return default if given is None else whole_number(name, given, MOST_FEATURES)
+
+        self.architecture, self.hidden_act = architecture, hidden_act
+        self.dtype = dtype_name(as_float_dtype(dtype))
+        self.logits_dtype = dtype_name(as_float_dtype(logits_dtype))
+        self.num_hidden_layers = whole_number("num_hidden_layers", num_hidden_layers, MOST_LAYERS)
+        self.hidden_size = hidden = whole_number("hidden_size", hidden_size, MOST_FEATURES)
+        self.num_attention_heads = heads = whole_number("num_attention_heads", num_attention_heads)
+        self.num_key_value_heads: int = size("num_key_value_heads", num_key_value_heads, heads)
+        self.head_size: int = size("head_size", head_size, hidden // heads)
+        self.intermediate_size: int = size("intermediate_size", intermediate_size, 4 * hidden)
+        self.vocab_size = size("vocab_size", vocab_size)
+        self.max_position_embeddings = size("max_position_embeddings", max_position_embeddings)
+        self.rotary_embedding_dim = size("rotary_embedding_dim", rotary_embedding_dim)
+        self.position_embedding_type = PositionEmbeddingType.from_string(position_embedding_type)
+        self.norm_epsilon, self.qk_layernorm = norm_epsilon, qk_layernorm
+        self.mapping = mapping if isinstance(mapping, Mapping) else Mapping.from_dict(mapping or {})
+        if not isinstance(quantization, QuantConfig):
+            quantization = QuantConfig.from_dict(quantization or {})
+        self.quantization = quantization
+        self.use_parallel_embedding = use_parallel_embedding
+        self.embedding_sharding_dim = embedding_sharding_dim
+        self.runtime_defaults, self.eos_token_id = runtime_defaults, eos_token_id
+        vars(self).update(others)
+
+    @property
+    def quant_mode(self) -> QuantMode:
+        return self.quantization.quant_mode
+
+    @property
+    def kv_dtype(self) -> str:
+        return self.dtype
+
+    def set_if_not_exist(self, key: str, value: Any) -> None:
+        vars(self).setdefault(key, value)
+
+    def set_rank(self, rank: int) -> None:
+        self.mapping = dataclasses.replace(self.mapping, rank=rank)
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON data, which is the same on every rank."""
+        config = {k: str(v) if isinstance(v, Choice) else v for k, v in vars(self).items()}
+        mapping = {key: size for key, size in self.mapping.to_dict().items() if key != "rank"}
+        return copy.deepcopy(config) | {
+            "mapping": mapping,
+            "quantization": self.quantization.to_dict(),
+        }
+
+    @classmethod
+    def from_json_file(cls, config_file: PathLike) -> Self:
+        return cls.from_dict(json.loads(Path(config_file).expanduser().read_bytes()))
+
+    @classmethod
+    def from_checkpoint(cls, ckpt_dir: PathLike) -> Self:
+        return cls.from_json_file(Path(ckpt_dir, CONFIG))
+
+    def to_json_file(self, config_file: PathLike) -> None:
+        Path(config_file).expanduser().write_text(json.dumps(self.to_dict(), indent=2) + "\n")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.to_dict()})"
