@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Iterable
 
@@ -16,26 +17,45 @@ from glulam.dtypes import FP8
 from glulam.errors import installed, require, unknown
 
 BACKENDS = ("tensorrt", "triton", "torch")
+CHOICES = (*BACKENDS, "auto", "fastest")
+
+_HOPPER = (9, 0)
+"""The one generation of GPUs on which Triton has been measured against TensorRT."""
 
 _TENSORRT_NEEDS = {torch.bfloat16: (8, 0), FP8: (8, 9)}
 """The least compute capability for a dtype. The other backends take every dtype on every GPU."""
 
 
 def choose_backend(name: str, dtypes: Iterable[torch.dtype] = ()) -> str:
-    """The backend that `name` stands for, for a network of `dtypes`. Only "auto" falls back."""
+    """The backend that `name` stands for, for a network of `dtypes`. A backend's own is final."""
     if name in BACKENDS:
         return name
-    if name != "auto":
-        raise unknown("backend", name, ("auto", *BACKENDS))
+    if name not in CHOICES:
+        raise unknown("backend", name, CHOICES)
     if not torch.cuda.is_available():
         logger.info('backend: torch, as there is no GPU; backend="tensorrt" builds one to deploy')
         return "torch"
     if torch.version.hip:
         logger.info("backend: torch, as the others need an NVIDIA GPU")
         return "torch"
-    chosen = "tensorrt" if tensorrt_runs(dtypes) else "triton" if installed("triton") else "torch"
+    outrun = installed("triton") and torch.cuda.get_device_capability(rank_device()) == _HOPPER
+    if not (name == "fastest" and outrun) and tensorrt_runs(dtypes):
+        chosen = "tensorrt"
+        if outrun and api.is_rtx():
+            _say_that_triton_is_faster()
+    else:
+        chosen = "triton" if installed("triton") else "torch"
     logger.info("backend: %s on %s", chosen, torch.cuda.get_device_name(rank_device()))
     return chosen
+
+
+@functools.cache
+def _say_that_triton_is_faster() -> None:
+    """Cached, so that it warns once."""
+    logger.warning(
+        '"auto" chose TensorRT-RTX, which on this GPU takes 1.5 to 3.7 times as long as Triton; '
+        'pass backend="fastest", or backend="tensorrt" if you need a plan'
+    )
 
 
 def tensorrt_runs(dtypes: Iterable[torch.dtype]) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -69,7 +71,9 @@ class Interpreter(Program):
         return graph
 
     def _schedule(self) -> list[Call]:
-        return [Call.in_torch(node) for node in self.graph.nodes if node.is_computed]
+        calls = [Call.in_torch(node) for node in self.graph.nodes if node.is_computed]
+        generates = any(node.op == "recall" for node in self.graph.nodes)
+        return list(map(_decoding_once, calls)) if generates else calls
 
     def device(self) -> torch.device | None:
         return next((x.device for x in self._state.values()), None)
@@ -109,6 +113,24 @@ class Interpreter(Program):
             if outputs is None:
                 return results
             return {name: outputs[name].copy_(y) for name, y in results.items()}
+
+
+def _decoding_once(call: Call) -> Call:
+    """On a CPU, decoding a weight takes many times as long as one token's product with it.
+
+    So a decoder keeps its quantized weights in float32 too.
+    """
+    node = call.nodes[0]
+    format, (_, weight, *_) = node.attrs.get("weight_format"), (*node.inputs, None, None)
+    if not (format and weight and weight.op == "constant"):
+        return call
+    remembered = functools.cache(format.decode)
+
+    def decode(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        return (remembered if codes.is_cpu else format.decode)(codes, scale)
+
+    stand_in = SimpleNamespace(decode=decode)
+    return call._replace(function=partial(call.function, weight_format=stand_in))
 
 
 def _owned(results: dict[str, torch.Tensor], given: Mapping[Any, Any]) -> dict[str, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from glulam.backends.room import check_room
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
 from glulam.graph.node import Graph, Node
@@ -59,6 +61,10 @@ class Description:
     state: tuple[Port, ...] = ()
     replayable: bool = True
 
+    @property
+    def state_bytes(self) -> int:
+        return sum(port.dtype.itemsize * math.prod(port.shape) for port in self.state)
+
     @staticmethod
     def of(
         backend: str, graph: Graph, inputs: Sequence[Port], steps: Sequence[Step]
@@ -88,9 +94,9 @@ class Program(ABC):
 
     def state_on(self, device: torch.device) -> dict[str, torch.Tensor]:
         """The state, which starts as zeros on the device of the first call and stays there."""
-        if not self._state:
+        if not self._state and (ports := self.description.state):
+            check_room(device, self.description.state_bytes)
             with torch.inference_mode(False), device:
-                ports = self.description.state
                 self._state = {p.name: torch.zeros(p.shape, dtype=p.dtype) for p in ports}
         return self._state
 

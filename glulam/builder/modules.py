@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from glulam.builder import decoders
+from glulam.builder.decoders import BuildConfig
 from glulam.builder.examples import Example
 from glulam.builder.networks import Builder
 from glulam.builder.verify import verify
@@ -24,30 +28,49 @@ from glulam.graph.ports import Port, ShapeRange
 from glulam.graph.shapes import DYNAMIC
 from glulam.mapping import Mapping
 from glulam.module import name_layer_in
+from glulam.runtime.decoder import DecoderEngine
 from glulam.runtime.engine import Engine
 from glulam.runtime.signature import Signature, Tree, describe
 
 
 def build(
     module: torch.nn.Module,
-    max_tokens: int = 8192,
+    max_tokens: int | BuildConfig = 8192,
     backend: str = "auto",
     *,
     example: Any = None,
     opt_tokens: int | None = None,
     dynamic_shapes: Any = None,
+    max_batch_size: int | None = None,
+    max_seq_len: int | None = None,
+    build_config: BuildConfig | None = None,
 ) -> Engine:
     """A snapshot of `module` as an engine, which is called as the module is.
 
-    `backend` is "tensorrt", "triton", "torch" or "auto". A module other than an MLP or a linear
-    needs an `example`: a tensor, a tuple of arguments or a dict of keywords. `dynamic_shapes` says
-    which of its axes vary, as in `torch.export`. The recording is checked against the module on
-    the example, unless that is on the meta device.
+    `backend` is "tensorrt", "triton", "torch", "auto" or "fastest". A module other than an MLP, a
+    linear or a decoder needs an `example`: a tensor, a tuple of arguments or a dict of keywords.
+    `dynamic_shapes` says which of its axes vary, as in `torch.export`. The recording is checked
+    against the module on the example, unless that is on the meta device.
 
     For one tensor and no `dynamic_shapes`, the first axis varies, up to `max_tokens` tokens, and
     TensorRT tunes for `opt_tokens`. If the module treats each token alone, the engine takes any
     leading shape and any number of tokens.
+
+    A decoder gets a cache for `max_batch_size` sequences of `max_seq_len` tokens, and runs prompts
+    in pieces of at most `max_tokens`. A `BuildConfig`, which may come second, can say the same.
     """
+    if isinstance(max_tokens, BuildConfig):
+        build_config, max_tokens = max_tokens, 8192
+    limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len}
+    limits = {name: limit for name, limit in limits.items() if limit is not None}
+    if decoders.is_decoder(module) and example is None and dynamic_shapes is None:
+        options = build_config or BuildConfig(max_num_tokens=max_tokens)
+        return _build_decoder(module, replace(options, **limits), backend)  # type: ignore[arg-type]
+    if limits or build_config:
+        raise ArgumentError(
+            "max_batch_size, max_seq_len and a BuildConfig are for a DecoderModelForCausalLM, with "
+            "no example; give the range of any other module in dynamic_shapes"
+        )
     max_tokens = whole_number("max_tokens", max_tokens)
     opt_tokens = min(max_tokens, 128) if opt_tokens is None else opt_tokens
     if (opt_tokens := whole_number("opt_tokens", opt_tokens)) > max_tokens:
@@ -69,6 +92,17 @@ def build(
     mapping = _mapping_of(module, network._graph().groups)
     program = builder._program(network, builder.create_builder_config(backend=backend))
     return Engine(program, mapping, signature=signature)
+
+
+def _build_decoder(model: torch.nn.Module, options: BuildConfig, backend: str) -> DecoderEngine:
+    builder, capacity = Builder(), decoders.capacity_of(model, options)
+    config = builder.create_builder_config(backend=backend)
+    ports = decoders.ports_for(capacity, whole_number("max_tokens", options.max_num_tokens))
+    network, _ = _record(builder, model, ports, partial(decoders.call, capacity), None)
+    decoders.check_graph(network._graph())
+    network._drop_unused_inputs()
+    mapping, language = _mapping_of(model, network._graph().groups), decoders.language_of(model)
+    return DecoderEngine(builder._program(network, config), mapping, language)
 
 
 def _record(

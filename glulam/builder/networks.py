@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from glulam.backends.choice import BACKENDS, choose_backend, interpreter_for
+from glulam.backends.choice import CHOICES, choose_backend, interpreter_for
 from glulam.backends.program import Program
 from glulam.backends.tensorrt import api
 from glulam.backends.tensorrt.build import build_program, refit_plan, translator_into
@@ -73,8 +73,8 @@ class Builder:
         `timing_cache` (a path or an `ITimingCache`), `use_refit` and `opt_level` go to TensorRT.
         All else but `backend` is only kept: networks are strongly typed, so layers' dtypes rule.
         """
-        if backend not in ("auto", *BACKENDS):
-            raise unknown("backend", backend, ("auto", *BACKENDS))
+        if backend not in CHOICES:
+            raise unknown("backend", backend, CHOICES)
         if opt_level not in (None, *range(6)):
             raise ArgumentError(f"opt_level must be from 0 to 5, not {opt_level!r}")
         return BuilderConfig(
@@ -130,7 +130,7 @@ class Builder:
 
     def _program(self, network: Network, config: BuilderConfig) -> Program:
         raw = network._has_raw_parts()
-        name = "tensorrt" if raw and config.backend == "auto" else config.backend
+        name = "tensorrt" if raw and config.backend in ("auto", "fastest") else config.backend
         backend = choose_backend(name, (node.dtype for node in network._graph().nodes))
         if backend == "tensorrt":
             return build_program(network, config._options)

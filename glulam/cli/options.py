@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glulam.backends.choice import BACKENDS
+from glulam.backends.choice import CHOICES
 from glulam.errors import unknown
 from glulam.quantization.schemes import SCHEMES
 
@@ -72,9 +72,7 @@ DType = Annotated[
 ]
 Backend = Annotated[
     str | None,
-    typer.Option(
-        help=f"{', '.join(BACKENDS)} or auto.", callback=_one_of("backend", ("auto", *BACKENDS))
-    ),
+    typer.Option(help=f"One of {', '.join(CHOICES)}.", callback=_one_of("backend", CHOICES)),
 ]
 Calibration = Annotated[
     Path | None,

@@ -121,6 +121,11 @@ class Network:
         self._ports.append(port)
         return node
 
+    def _drop_unused_inputs(self) -> None:
+        users = self._graph().users
+        self._inputs = {name: node for name, node in self._inputs.items() if users[node]}
+        self._ports = [port for port in self._ports if port.name in self._inputs]
+
     def _add_output(self, name: str, node: Node) -> None:
         self._add(self._outputs, name, node)
 

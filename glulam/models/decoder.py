@@ -18,7 +18,6 @@ from glulam.graph.shapes import may_equal, spec_of
 from glulam.layers import padding
 from glulam.layers.arguments import refuse, refuse_unknown
 from glulam.layers.attention_params import AttentionParams, KeyValueCacheParams
-from glulam.layers.embedding import Embedding
 from glulam.layers.places import Places
 from glulam.mapping import Mapping
 from glulam.models.config import PretrainedConfig
@@ -87,7 +86,7 @@ class DecoderModelForCausalLM(PretrainedModel):
         head: Any = self.lm_head
         embedding: Any = getattr(self.transformer, "vocab_embedding", None)
         shared = getattr(embedding, "weight", None) is getattr(head, "weight", head)
-        shared = shared and isinstance(embedding, Embedding) and embedding.tp_size == 1
+        shared = shared and hasattr(embedding, "sharding_dim") and embedding.tp_size == 1
         if shared and not (embedding.mapping or embedding.sharding_dim or head.scheme):
             embedding.shard_(mapping)
             head.shard_(mapping)

@@ -15,6 +15,7 @@ from glulam.runtime import agreement
 from glulam.runtime.replay import Replays
 from glulam.runtime.signature import Signature, fill
 from glulam.runtime.storage import saves
+from glulam.runtime.storage.language import Language
 from glulam.runtime.tokens import TokenRunner
 from glulam.safe_folder import PathLike
 
@@ -25,6 +26,8 @@ class Engine:
     It is called as its module was. Each call follows the current CUDA stream and returns tensors
     of its own. Threads may share an engine that has neither collectives nor state.
     """
+
+    language: Language | None = None
 
     def __init__(
         self,
@@ -70,9 +73,7 @@ class Engine:
             and (replay := self._tokens.replay_for(*args))
         ):
             return replay.run(args)[0]
-        if self._must_meet:
-            agreement.meet(self._program.description, self.mapping, self._build)
-            self._must_meet = False
+        self._meet()
         given = self._signature.bind(args, kwargs)
         self._program.check(self._inputs, given)
         xs = [given[port.name] for port in self._inputs]
@@ -87,6 +88,11 @@ class Engine:
         guarded = (without_gradient(y, source, "an engine") for y in ys)
         results = dict(zip((port.name for port in self._outputs), guarded, strict=True))
         return fill(self._signature.result, results)
+
+    def _meet(self) -> None:
+        if self._must_meet:
+            agreement.meet(self._program.description, self.mapping, self._build)
+            self._must_meet = False
 
     def _run(self, xs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         results = self._program.run({p.name: x for p, x in zip(self._inputs, xs, strict=True)})

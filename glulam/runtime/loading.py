@@ -11,6 +11,7 @@ from glulam.backends.tensorrt import api
 from glulam.distributed.mpi import mpi_rank
 from glulam.errors import ArgumentError, EngineError
 from glulam.runtime.agreement import check_job_size
+from glulam.runtime.decoder import INPUTS, DecoderEngine
 from glulam.runtime.engine import Engine
 from glulam.runtime.storage import folder as files
 from glulam.runtime.storage.checks import MALFORMED
@@ -39,7 +40,12 @@ def load_engine(folder: PathLike, *, rank: int | None = None) -> Engine:
                 program = _program(file, record.description)
             except MALFORMED as error:
                 raise EngineError(f"cannot load {path / files.rank_file(rank)}: {error}") from error
+        language = config.language and config.language.read_tokenizer(path)
     mapping = replace(config.mapping, rank=rank)
+    if language:
+        if {port.name for port in record.description.inputs} - INPUTS.keys():
+            raise EngineError(f"the engine in {folder} is no decoder; build it again")
+        return DecoderEngine(program, mapping, language, config.build)
     return Engine(program, mapping, config.build, signature=record.signature)
 
 
@@ -50,6 +56,8 @@ def verify_files(folder: PathLike) -> EngineConfig:
         config = files.read_config(path)
         for rank, record in enumerate(config.ranks):
             files.open_rank(path, rank, record).close()
+        if config.language:
+            config.language.read_tokenizer(path)
     return config
 
 

@@ -74,7 +74,8 @@ class TritonProgram(Interpreter):
         capability = target.target_of(self._device if gpu else torch.device("cpu")).capability
         if any(x and x.dtype == FP8 for x in (*call.inputs, *call.nodes)):
             return capability >= target.ADA
-        return capability >= target.AMPERE or all(node.op != "linear" for node in call.nodes)
+        multiplies = any(node.op in ("linear", "recall") for node in call.nodes)
+        return capability >= target.AMPERE or not multiplies
 
     def run(
         self, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor] | None = None

@@ -17,6 +17,7 @@ from glulam.runtime.signature import Signature, fill
 from glulam.runtime.storage import format1
 from glulam.runtime.storage.checks import MALFORMED, MOST_BYTES, fields, integer, typed, within
 from glulam.runtime.storage.format2 import read_port, read_state, write_port
+from glulam.runtime.storage.language import Language
 
 FORMAT, FORMAT_VERSION = "glulam-engine", 2
 
@@ -102,6 +103,7 @@ class EngineConfig:
     ranks: tuple[RankRecord, ...]
     tensorrt_version: str | None
     glulam_version: str = __version__
+    language: Language | None = None
 
     @property
     def backend(self) -> str:
@@ -122,6 +124,7 @@ class EngineConfig:
             "mapping": {name: getattr(self.mapping, name) for name in _MAPPING.split()},
             "ranks": [record.encode() for record in self.ranks],
         }
+        data |= {"language": self.language.encode()} if self.language else {}
         text = json.dumps(data | {"checksum": digest(data)}, indent=1)
         flat = re.sub(r"\[\n[^][{}]*\n *\]", lambda m: re.sub(r"\n *", " ", m[0]), text)
         within(len(flat) + 1, MOST_BYTES, "bytes of config")
@@ -150,6 +153,7 @@ class EngineConfig:
     def _from_data(cls, data: Any) -> Self:
         if data.pop("checksum") != digest(data):
             raise ValueError("its checksum does not match")
+        language = Language.decode(data.pop("language")) if "language" in data else None
         fields(data, "format format_version glulam_version tensorrt_version backend mapping ranks")
         fields(data["mapping"], _MAPPING)
         mapping = Mapping(rank=0, **data["mapping"])
@@ -161,4 +165,4 @@ class EngineConfig:
             raise ValueError("its ranks differ in their backend")
         tensorrt = typed(data["tensorrt_version"], str) if data["backend"] == "tensorrt" else None
         library = typed(data["glulam_version"], str)
-        return cls(mapping, ranks, tensorrt, library)
+        return cls(mapping, ranks, tensorrt, library, language)

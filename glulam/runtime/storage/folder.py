@@ -36,6 +36,15 @@ def read_config(folder: PathLike) -> EngineConfig:
         return EngineConfig.decode(path.read_bytes(), str(path))
 
 
+def tokenizer_in(folder: Path) -> set[str]:
+    """The names of the tokenizer's files that were saved with the folder's engine, if any."""
+    try:
+        language = read_config(folder).language
+    except EngineError:
+        return set()
+    return set(language.checksums if language else ())
+
+
 def open_rank(folder: Path, rank: int, record: RankRecord) -> BinaryIO:
     """A rank's file, if it is exactly the one that the config lists."""
     path = current(folder, rank_file(rank))

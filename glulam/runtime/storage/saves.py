@@ -24,6 +24,7 @@ from glulam.runtime.agreement import difference, traits
 from glulam.runtime.signature import Signature
 from glulam.runtime.storage import folder as files
 from glulam.runtime.storage.config import EngineConfig, RankRecord
+from glulam.runtime.storage.language import Language
 from glulam.runtime.storage.plan import pieces_of
 
 
@@ -33,6 +34,9 @@ class Savable(Protocol):
     _program: Program
     _signature: Signature
     mapping: Mapping
+
+    @property
+    def language(self) -> Language | None: ...
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,13 @@ class PendingSave:
             "mapping": dataclasses.asdict(dataclasses.replace(mapping, rank=0)),
             "backend": description.backend,
             "TensorRT": api.version() if description.backend == "tensorrt" else None,
+            "language": engine.language.encode() if engine.language else {},
         }
         with files.explained("save", self.stage.parent):
             path = self.stage / files.rank_file(mapping.rank)
             safe_folder.write_file(path, pieces_of(program))
+            if engine.language and mapping.rank == 0:
+                engine.language.write_tokenizer(self.stage)
             seal = path.stat().st_size, files.checksum(path)
             record = RankRecord(*seal, description, engine._signature)
             (self.stage / f"{mapping.rank}.note").write_text(json.dumps([shared, record.encode()]))
@@ -85,9 +92,12 @@ class PendingSave:
             for group in mapping.tp_groups:
                 if fault := difference({rank: traits(records[rank].description) for rank in group}):
                     refuse(fault)
-            config = EngineConfig(mapping, tuple(records.values()), shared[0]["TensorRT"])
-            stale = safe_folder.ranks_from(mapping.world_size, "engine")
-            safe_folder.publish(self.stage, config.encode(), stale)
+            language = Language.decode(shared[0]["language"]) if shared[0]["language"] else None
+            ranks, tensorrt = tuple(records.values()), shared[0]["TensorRT"]
+            config = EngineConfig(mapping, ranks, tensorrt, language=language)
+            surplus = safe_folder.ranks_from(mapping.world_size, "engine")
+            older = files.tokenizer_in(self.stage.parent) - {x.name for x in self.stage.iterdir()}
+            safe_folder.publish(self.stage, config.encode(), lambda x: surplus(x) or x in older)
 
 
 @contextmanager

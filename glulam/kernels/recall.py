@@ -1,0 +1,284 @@
+"""Attention through a cache of [slots, key heads and then value heads, positions, size].
+
+A step is one kernel: it turns the query and the new key, writes to the cache, and attends, with the
+keys divided among programs. A piece of a prompt takes two: a write, and its attention.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from glulam.kernels import target
+from glulam.kernels.operands import await_inputs, dependence
+
+WIDEST = 256
+"""The largest head."""
+
+_FEWEST_KEYS, _MOST_SPLITS = tl.constexpr(256), 16
+"""Joining the programs' results costs about as much as reading this many keys."""
+
+_LOG2_E, _FLOOR = tl.constexpr(math.log2(math.e)), tl.constexpr(-1e30)
+
+
+class Heads(NamedTuple):
+    """[batch, heads, length, size], whose last axis is contiguous."""
+
+    data: Any
+    row_stride: int
+    head_stride: int
+    token_stride: int
+
+
+class Angles(NamedTuple):
+    """Contiguous [batch, length, PAIRS]."""
+
+    cos: Any
+    sin: Any
+    PAIRS: tl.constexpr
+    INTERLEAVED: tl.constexpr
+
+
+class Cache(NamedTuple):
+    data: Any
+    starts: Any
+    slots: Any
+    slot_count: int
+    positions: int
+    HEADS: tl.constexpr
+    SIZE: tl.constexpr
+    PADDED: tl.constexpr
+
+
+@triton.jit
+def _locate(cache, length, start_stride):
+    """This program's keys, its values and its row's start, all moved into range."""
+    row = tl.program_id(2)
+    slot = tl.minimum(tl.maximum(tl.load(cache.slots + row), 0), cache.slot_count - 1)
+    start = tl.load(cache.starts + row * start_stride)
+    first = (slot.to(tl.int64) * 2 * cache.HEADS + tl.program_id(1)) * cache.positions
+    keys = cache.data + first * cache.SIZE
+    values = cache.data + (first + cache.HEADS * cache.positions) * cache.SIZE
+    return keys, values, tl.maximum(tl.minimum(start, cache.positions - length), 0)
+
+
+@triton.jit
+def _turned(x, angles, cache, heads, tokens, length):
+    """A row for each of `heads` and `tokens`, after its rotary embedding if there are `angles`."""
+    row, channels = tl.program_id(2).to(tl.int64), tl.arange(0, cache.PADDED)[None, :]
+    rows = (
+        x.data + row * x.row_stride + heads * x.head_stride + tokens.to(tl.int64) * x.token_stride
+    )
+    y = tl.load(rows + channels, (tokens < length) & (channels < cache.SIZE), 0.0)
+    if angles is not None:
+        if angles.INTERLEAVED:
+            pairs, second, partners = channels // 2, channels % 2 == 1, channels ^ 1
+        else:
+            pairs, second = channels % angles.PAIRS, channels >= angles.PAIRS
+            partners = (channels + angles.PAIRS) % (2 * angles.PAIRS)
+        turns = (tokens < length) & (channels < 2 * angles.PAIRS)
+        at = (row * length + tokens) * angles.PAIRS + pairs
+        cos, sin = tl.load(angles.cos + at, turns, 1.0), tl.load(angles.sin + at, turns, 0.0)
+        partner = tl.load(rows + partners, turns, 0.0).to(tl.float32)
+        y = (y.to(tl.float32) * cos + tl.where(second, partner, -partner) * sin).to(y.dtype)
+    return y
+
+
+@triton.jit
+def _keep(fresh, angles, cache, keys, values, start, tokens, length, wanted):
+    """Write the keys and values of `tokens` where that is `wanted`, and give them."""
+    channels = tl.arange(0, cache.PADDED)[None, :]
+    k = _turned(fresh[0], angles, cache, tl.program_id(1), tokens, length)
+    v = _turned(fresh[1], None, cache, tl.program_id(1), tokens, length)
+    at = (start + tokens).to(tl.int64) * cache.SIZE + channels
+    inside = wanted & (tokens < length) & (channels < cache.SIZE)
+    tl.store(keys + at, k, inside)
+    tl.store(values + at, v, inside)
+    return k, v
+
+
+@triton.jit(do_not_specialize=["length", "start_stride"])
+def _write(fresh, angles, cache, length, start_stride, ROWS: tl.constexpr, DEPENDENT: tl.constexpr):
+    await_inputs(DEPENDENT)
+    keys, values, start = _locate(cache, length, start_stride)
+    tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    _keep(fresh, angles, cache, keys, values, start, tokens, length, length > 0)
+
+
+@triton.jit
+def _scored(products, ages, scale, cap, slopes):
+    """Scores, as powers of two."""
+    scores = products * scale
+    if cap is not None:
+        scores = cap - 2.0 * cap / (tl.exp(scores * (2.0 / cap)) + 1.0)
+    if slopes is not None:
+        scores -= slopes * ages.to(tl.float32)
+    return scores * _LOG2_E
+
+
+@triton.jit(do_not_specialize=["length", "start_stride"])
+def _recall(
+    out,
+    queries,
+    fresh,
+    angles,
+    cache,
+    slopes,
+    shares,
+    arrivals,
+    length,
+    start_stride,
+    scale,
+    cap,
+    window,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """A program has one KV head, and ROWS of its group's queries, token after token.
+
+    In a step, which has `fresh` keys and values, the first axis of the grid divides the keys.
+    """
+    await_inputs(DEPENDENT)
+    keys, values, start = _locate(cache, length, start_stride)
+    part, parts = tl.program_id(0), tl.num_programs(0)
+    channels, rows = tl.arange(0, cache.PADDED)[None, :], tl.arange(0, ROWS)[:, None]
+    if fresh is None:
+        top = (parts - 1 - part) * ROWS  # the last tokens have the most keys, so they go first
+        rows += top
+        first, end = start + top // GROUP, start + tl.minimum((top + ROWS - 1) // GROUP + 1, length)
+    else:
+        first, end = start, start
+    first = tl.maximum(first + 1 - (cache.positions if window is None else window), 0)
+    if fresh is not None:
+        each = tl.maximum(tl.cdiv(end - first, parts * KEYS) * KEYS, _FEWEST_KEYS)
+        parts = tl.maximum(tl.cdiv(end - first, each), 1)
+        if part >= parts:
+            return
+        first += part * each
+        end = tl.minimum(first + each, end)
+    tokens, heads = rows // GROUP, tl.program_id(1) * GROUP + rows % GROUP
+    q = _turned(queries, angles, cache, heads, tokens, length)
+    if slopes is not None:
+        slopes = tl.load(slopes + heads)
+    peak = tl.full((ROWS, 1), _FLOOR, tl.float32)
+    total, sums = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, cache.PADDED), tl.float32)
+    if fresh is not None:  # the first program starts from the new token, which it writes
+        token = tl.zeros((1, 1), tl.int32)
+        k, v = _keep(fresh, angles, cache, keys, values, start, token, length, part == 0)
+        product = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1, keep_dims=True)
+        peak = tl.where(part == 0, _scored(product, token, scale, cap, slopes), peak)
+        total, sums = tl.where(part == 0, 1.0, total), tl.where(part == 0, v.to(tl.float32), sums)
+    for block in range(first, end, KEYS):
+        at = block + tl.arange(0, KEYS)
+        held = (at[:, None] < end) & (channels < cache.SIZE)
+        offsets = at[:, None].to(tl.int64) * cache.SIZE + channels
+        products = tl.dot(q, tl.load(keys + offsets, held, 0.0).T, input_precision="ieee")
+        ages = start + tokens - at[None, :]
+        seen = (ages >= 0) & (at[None, :] < end)
+        if window is not None:
+            seen &= ages < window
+        scores = tl.where(seen, _scored(products, ages, scale, cap, slopes), -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        weights, fading, peak = tl.exp2(scores - higher), tl.exp2(peak - higher), higher
+        total = total * fading + tl.sum(weights, 1, keep_dims=True)
+        held_values = tl.load(values + offsets, held, 0.0)
+        sums = tl.dot(weights.to(q.dtype), held_values, sums * fading, input_precision="ieee")
+    stored = (tokens < length) & (channels < cache.SIZE)
+    if fresh is not None:  # noqa: SIM102 (Triton prunes only a test of a constexpr alone)
+        if parts > 1:
+            sums, total, last = _joined(shares, arrivals, sums, total, peak, parts, GROUP)
+            stored &= last
+    token_rows = (tl.program_id(2).to(tl.int64) * length + tokens) * (cache.HEADS * GROUP)
+    tl.store(out + (token_rows + heads) * cache.SIZE + channels, (sums / total).to(q.dtype), stored)
+
+
+@triton.jit
+def _joined(shares, arrivals, sums, total, peak, parts, GROUP: tl.constexpr):
+    """Each program leaves its share. The last to do so adds them all up, in a fixed order."""
+    WIDTH: tl.constexpr = sums.shape[1]
+    rows, channels = tl.arange(0, sums.shape[0])[:, None], tl.arange(0, WIDTH)[None, :]
+    head, real = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1), rows < GROUP
+    shares += (head * tl.num_programs(0) * GROUP + rows) * (WIDTH + 16)
+    mine = shares + tl.program_id(0) * GROUP * (WIDTH + 16)
+    tl.store(mine + channels, sums / total, real)
+    tl.store(mine + WIDTH, peak + tl.log2(total), real)
+    tl.debug_barrier()
+    last = tl.atomic_add(arrivals + head, 1, sem="acq_rel") == parts - 1
+    if last:
+        tl.store(arrivals + head, 0)
+        sums, total, peak = tl.zeros_like(sums), tl.zeros_like(total), tl.zeros_like(peak) + _FLOOR
+        for part in tl.range(parts, loop_unroll_factor=4):
+            theirs = shares + part * GROUP * (WIDTH + 16)
+            level = tl.load(theirs + WIDTH, real, 0.0, cache_modifier=".cg")
+            mean = tl.load(theirs + channels, real, 0.0, cache_modifier=".cg")
+            higher = tl.maximum(peak, level)
+            weight, fading, peak = tl.exp2(level - higher), tl.exp2(peak - higher), higher
+            sums, total = sums * fading + mean * weight, total * fading + weight
+    return sums, total, last
+
+
+@dataclass
+class Recall:
+    """The op "recall", with the rotary embeddings and the write before it if it is given theirs."""
+
+    scale: float
+    window: int | None
+    cap: float | None
+    interleaved: bool = False
+    _arrivals: torch.Tensor | None = field(default=None, init=False)
+
+    def __call__(
+        self,
+        q: torch.Tensor,
+        held: torch.Tensor,
+        starts: torch.Tensor,
+        slots: torch.Tensor,
+        slopes: torch.Tensor | None,
+        *fused: torch.Tensor,
+    ) -> torch.Tensor:
+        """`fused` is nothing, the new keys and values, or those and the cosines and sines."""
+        (batch, heads, length, size), (count, both, positions, _) = q.shape, held.shape
+        out, kv_heads = q.new_empty(batch, length, heads, size), both // 2
+        if not out.numel():
+            return out.transpose(1, 2)
+        group, padded = heads // kv_heads, max(16, triton.next_power_of_2(size))
+        sizes = map(tl.constexpr, (kv_heads, size, padded))
+        cache = Cache(held.contiguous(), starts, slots.contiguous(), count, positions, *sizes)
+        fresh, angles = tuple(map(_heads, fused[:2])) or None, None
+        if fused[2:]:
+            pairing = map(tl.constexpr, (fused[2].shape[2], self.interleaved))
+            angles = Angles(fused[2].contiguous(), fused[3].contiguous(), *pairing)
+        gpu, row_bytes = target.target_of(q.device), padded * q.itemsize
+        keys, common = min(16384 // row_bytes, 128), (length, starts.stride(0))
+        options, shares = dependence(q.device, True), None
+        with torch.cuda.device_of(q):
+            if fresh and length == 1:
+                rows = max(16, triton.next_power_of_2(group))
+                parts = min(max(2 * gpu.processors // (batch * kv_heads), 1), _MOST_SPLITS)
+                shares = q.new_empty(batch * heads * parts, padded + 16, dtype=torch.float32)
+                if self._arrivals is None:
+                    self._arrivals = q.new_zeros(count, kv_heads, dtype=torch.int32)
+            else:
+                if fresh:
+                    grid = triton.cdiv(length, 16), kv_heads, batch
+                    _write[grid](fresh, angles, cache, *common, 16, **options)
+                rows, keys, fresh = 64 if row_bytes <= 256 else 32, min(keys, 64), None
+                parts = triton.cdiv(length * group, rows)
+            _recall[parts, kv_heads, batch](
+                *(out, _heads(q), fresh, angles, cache, slopes, shares, fresh and self._arrivals),
+                *(*common, self.scale, self.cap, self.window, group, rows, keys),
+                num_stages=3 if gpu.capability == target.HOPPER else 2,
+                **options,
+            )
+        return out.transpose(1, 2)
+
+
+def _heads(x: torch.Tensor) -> Heads:
+    """An axis of length 1 may have any stride, and a new one could mean compiling again."""
+    x = x if x.stride(3) == 1 else x.contiguous()
+    return Heads(x, *(x.stride(axis) * (x.shape[axis] > 1) for axis in range(3)))
