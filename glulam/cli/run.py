@@ -12,7 +12,7 @@ from glulam.checkpoint import HubUnreachableError
 from glulam.cli import options, output
 from glulam.cli.arrays import check_name, random_input, read_input, write_tensor
 from glulam.cli.execute import execute
-from glulam.cli.source import SeededSource, Source, is_engine
+from glulam.cli.source import SeededSource, Source
 from glulam.cli.trial import Trial
 from glulam.distributed.job import launcher_rank
 from glulam.dtypes import dtype_name
@@ -21,6 +21,7 @@ from glulam.graph.shapes import DYNAMIC, spec_of
 from glulam.hf.texts import checking_text
 from glulam.layers.mlp import MLP
 from glulam.runtime import load_engine
+from glulam.runtime.storage.folder import is_engine
 
 _MOST_CALLS = 10**7
 

@@ -18,8 +18,7 @@ from glulam.hf.pretrained import Pretrained
 from glulam.hf.texts import Text, calibration_text
 from glulam.layers.mlp import MLP, GatedMLP
 from glulam.quantization.schemes import SCHEMES
-from glulam.runtime.storage.config import is_ours
-from glulam.safe_folder import CONFIG
+from glulam.runtime.storage.folder import is_engine
 from glulam.transforms.quantize import quantize_model
 
 CALIBRATION_TOKENS = 2048
@@ -81,11 +80,6 @@ class SeededSource(Source):
 
     def inputs(self, text: Text, tokens: int, option: str) -> torch.Tensor:
         return random_input([tokens, self.mlp.hidden_size], self._generator).to(self.mlp.dtype)
-
-
-def is_engine(folder: Path) -> bool:
-    config = folder / CONFIG
-    return any(folder.glob("rank*.engine")) or (config.is_file() and is_ours(config.read_bytes()))
 
 
 def refuse_engine(model: str) -> None:

@@ -267,7 +267,8 @@ class Recall:
                 if fresh:
                     grid = triton.cdiv(length, 16), kv_heads, batch
                     _write[grid](fresh, angles, cache, *common, 16, **options)
-                rows, keys, fresh = 64 if row_bytes <= 256 else 32, min(keys, 64), None
+                rows = 16 if q.itemsize == 4 else 64 if padded <= 128 else 32  # or they spill
+                keys, fresh = min(keys, 64), None
                 parts = triton.cdiv(length * group, rows)
             _recall[parts, kv_heads, batch](
                 *(out, _heads(q), fresh, angles, cache, slopes, shares, fresh and self._arrivals),

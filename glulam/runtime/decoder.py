@@ -51,6 +51,11 @@ class DecoderEngine(Engine):
         """The longest piece of a prompt that runs at once."""
         return self._inputs[0].range(1).max[1]
 
+    @property
+    def unallocated_bytes(self) -> int:
+        """Those of the cache, until the first call allocates it."""
+        return 0 if self._program._state else self._program.description.state_bytes
+
     def __call__(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> Any:
         """[batch, length] to [batch, length, vocabulary]. Padding gets zeros."""
         ids = input_ids
@@ -93,6 +98,10 @@ class DecoderEngine(Engine):
             last, self._user = self._user, user
             yield last is user
 
+    def meet(self) -> None:
+        """Make sure, once, that the other ranks run and hold the other parts."""
+        self._meet()
+
     def reset(self) -> None:
         with self.taken_by(object()):
             super().reset()
@@ -105,7 +114,7 @@ class DecoderEngine(Engine):
         On a GPU a piece is padded to a size that has a CUDA graph, with tokens that come too late
         to be seen.
         """
-        self._meet()
+        self.meet()
         logits = []
         for start in range(0, len(ids), self.max_tokens):
             piece = list(ids[start : start + self.max_tokens])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -48,6 +48,18 @@ class _Scratch:
         key = device, stream_of(device.index)
         scratch = cls._all[key] = cls._all.get(key) or cls(device)
         return scratch
+
+    @contextmanager
+    def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        torch.cuda.current_stream().synchronize()
+        with torch.cuda.stream(self.side_stream), without_collection():
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                graph.capture_end()
+        graph.instantiate()
+        self.graph = self.graph or graph
 
     def holding(self, position: int, x: torch.Tensor) -> torch.Tensor:
         """A copy of the input at this position, in a buffer that other graphs may share."""
@@ -120,18 +132,11 @@ def capture(function: Function, xs: Sequence[torch.Tensor]) -> tuple[Replay | No
                 return None, ys
             spare = [[t.new_empty(t.shape) for t in end] for end in (statics, ys)]  # until aimed
             graph = torch.cuda.CUDAGraph(keep_graph=True)
-            torch.cuda.current_stream().synchronize()
-            with torch.cuda.stream(scratch.side_stream), without_collection():
-                graph.capture_begin(scratch.pool, capture_error_mode="thread_local")
-                try:
-                    pairs = zip(statics, spare[0], strict=True)
-                    inputs = tuple((x, GraphCopy(graph, x, source)) for x, source in pairs)
-                    pairs = zip([y.contiguous() for y in function(statics)], spare[1], strict=True)
-                    outputs = tuple((y, GraphCopy(graph, target, y)) for y, target in pairs)
-                finally:
-                    graph.capture_end()
-            graph.instantiate()
-            scratch.graph = scratch.graph or graph
+            with scratch.capturing(graph):
+                pairs = zip(statics, spare[0], strict=True)
+                inputs = tuple((x, GraphCopy(graph, x, source)) for x, source in pairs)
+                pairs = zip([y.contiguous() for y in function(statics)], spare[1], strict=True)
+                outputs = tuple((y, GraphCopy(graph, target, y)) for y, target in pairs)
         return Replay(graph, inputs, outputs, scratch), ys
 
 
@@ -153,3 +158,25 @@ class Replays:
         self._graphs[key], ys = capture(function, xs)
         self._bytes += sum(tensor.nbytes for tensor in (*xs, *ys))
         return ys
+
+
+class Repeats:
+    """Runs functions that work in place on tensors of their own, from a graph for each `key`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, _Scratch]] = {}
+
+    def run(self, key: Hashable, function: Callable[[], None]) -> None:
+        if self._device.type != "cuda":
+            function()
+        elif found := self._graphs.get(key := (key, stream_of(self._device.index))):
+            with found[1].lock:
+                found[0].replay()
+        else:
+            with _Scratch.making, torch.inference_mode(False), torch.cuda.device(self._device):
+                function()  # a capture runs nothing
+                scratch, graph = _Scratch.of(self._device), torch.cuda.CUDAGraph(keep_graph=True)
+                with scratch.lock, scratch.capturing(graph):
+                    function()
+            self._graphs[key] = graph, scratch

@@ -23,6 +23,12 @@ def explained(action: str, folder: PathLike) -> AbstractContextManager[None]:
     return safe_folder.explained(EngineError, f"{action} the engine in {folder}")
 
 
+def is_engine(folder: Path) -> bool:
+    """As against a checkpoint's folder, which has a config.json too."""
+    config = current(folder, CONFIG)
+    return any(folder.glob("rank*.engine")) or (config.is_file() and is_ours(config.read_bytes()))
+
+
 def read_config(folder: PathLike) -> EngineConfig:
     """The checked config of an engine folder. No rank's file is read."""
     path = current(Path(folder), CONFIG)

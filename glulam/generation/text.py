@@ -1,0 +1,115 @@
+"""Between text and tokens. The tokenizers are transformers'."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from glulam.errors import ArgumentError, CheckpointError, require, whole_number
+from glulam.generation.params import SamplingParams
+from glulam.runtime.storage.language import Language
+from glulam.safe_folder import CONFIG
+
+
+def load_tokenizer(source: Any) -> Any:
+    """`source` is a hub id, a folder, an engine's `Language`, or a tokenizer already."""
+    if isinstance(source, Language):
+        with tempfile.TemporaryDirectory() as folder:
+            config = {CONFIG: json.dumps({"model_type": source.model_type}).encode()}
+            for name, data in (config | source.tokenizer_files).items():
+                Path(folder, name).write_bytes(data)
+            return load_tokenizer(folder)
+    if not isinstance(source, str | os.PathLike):
+        return source
+    loader = require("transformers", "a tokenizer", "'glulam[hf]'").AutoTokenizer
+    source = os.path.expanduser(source)  # noqa: PTH111 (a hub id is no path)
+    try:
+        return loader.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises no narrower type
+        raise CheckpointError(f"the tokenizer cannot be loaded: {error}") from error
+
+
+def files_of(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def needed(tokenizer: Any, purpose: str) -> Any:
+    if tokenizer is None:
+        raise ArgumentError(f"{purpose} needs a tokenizer, and there is none; pass tokenizer=")
+    return tokenizer
+
+
+def is_one_prompt(inputs: Any) -> bool:
+    """As against a list of them."""
+    if isinstance(inputs, str) or not isinstance(inputs, Sequence):
+        return True
+    return any(
+        _is_message(x) or (not isinstance(x, Sequence) and not getattr(x, "ndim", 0))
+        for x in inputs[:1]
+    )
+
+
+def _is_message(x: Any) -> bool:
+    return isinstance(x, Mapping) and "role" in x
+
+
+def encoded(prompt: Any, tokenizer: Any, params: SamplingParams) -> tuple[str | None, list[int]]:
+    """The text, if there is one, and the ids of a prompt: text, ids, or chat messages."""
+    prompt, special = (
+        prompt.tolist() if hasattr(prompt, "tolist") else prompt,
+        params.add_special_tokens,
+    )
+    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+        raise ArgumentError(
+            f"a prompt is text, a list of ids or a list of chat messages, not {prompt!r:.80}"
+        )
+    if not prompt:
+        return None, []
+    if _is_message(prompt[0]):
+        if not needed(tokenizer, "a chat").chat_template:
+            raise ArgumentError("the tokenizer has no chat template; pass the prompt as text")
+        prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        special = False  # the template has them
+    if isinstance(prompt, str):
+        return prompt, needed(tokenizer, "text").encode(prompt, add_special_tokens=special)
+    return None, [whole_number("an id", token, 2**63, -(2**63)) for token in prompt]
+
+
+class Transcript:
+    """The text of a growing list of tokens, which ends before the first of the stop strings."""
+
+    def __init__(self, tokenizer: Any, params: SamplingParams) -> None:
+        self._tokenizer, self._params = tokenizer, params
+        self.text, self._context, self._done = "", 0, 0
+
+    def _decoded(self, tokens: Sequence[int]) -> str:
+        skip = self._params.skip_special_tokens
+        return self._tokenizer.decode(
+            tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False
+        )
+
+    def catch_up(self, tokens: Sequence[int], final: bool) -> str | None:
+        """Take in the new tokens, and give the stop string that they complete, if any.
+
+        A token's text depends on the one before it, and a character may span several.
+        """
+        known, grown = (self._decoded(tokens[self._context : end]) for end in (self._done, None))
+        if len(grown) > len(known) and (final or not grown.endswith("\ufffd")):
+            self.text += grown[len(known) :]
+            self._context, self._done = self._done, len(tokens)
+        found = [(self.text.index(x), x) for x in self._params.stop_strings if x in self.text]
+        if found:
+            self.text = self.text[: min(found)[0]]
+        return min(found)[1] if found else None
+
+    @property
+    def settled(self) -> str:
+        """The text, without an ending that may yet grow into a stop string."""
+        starts = (x[:end] for x in self._params.stop_strings for end in range(1, len(x)))
+        return self.text.removesuffix(max(filter(self.text.endswith, starts), key=len, default=""))
