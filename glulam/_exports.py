@@ -16,7 +16,7 @@ from glulam import (
 from glulam._version import __version__
 from glulam.backends.tensorrt.api import str_dtype_to_trt
 from glulam.builder import Builder, BuilderConfig, build
-from glulam.checkpoint import load_mlp, save_checkpoint
+from glulam.checkpoint import load_mlp, load_model, register_family, save_checkpoint
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
 from glulam.distributed.watchdog import set_timeout
 from glulam.functional import Tensor, constant, register_activation
@@ -49,6 +49,7 @@ __all__ = [
     "layers",
     "load_engine",
     "load_mlp",
+    "load_model",
     "logger",
     "mapping",
     "models",
@@ -61,6 +62,7 @@ __all__ = [
     "quantization",
     "quantize_model",
     "register_activation",
+    "register_family",
     "runtime",
     "save_checkpoint",
     "set_timeout",

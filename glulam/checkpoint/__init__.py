@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from glulam import _lazy
+from glulam.checkpoint.decoders import register_family
 from glulam.checkpoint.hub import HubUnreachableError
-from glulam.checkpoint.load import load_mlp
+from glulam.checkpoint.load import load_mlp, load_model
 from glulam.checkpoint.save import save_checkpoint
 
 if TYPE_CHECKING:
@@ -12,4 +13,11 @@ if TYPE_CHECKING:
 else:  # its released import path
     __getattr__, __dir__ = _lazy.attributes(__name__, "glulam.hf.swap")
 
-__all__ = ["HubUnreachableError", "accelerate", "load_mlp", "save_checkpoint"]
+__all__ = [
+    "HubUnreachableError",
+    "accelerate",
+    "load_mlp",
+    "load_model",
+    "register_family",
+    "save_checkpoint",
+]

@@ -1,25 +1,47 @@
-"""Matching a checkpoint's tensors with a linear's parameters."""
+"""Matching a checkpoint's tensors with a layer's parameters, and filling those."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from glulam.checkpoint.tensors import Stored
 from glulam.dtypes import FLOATS, dtype_name
 from glulam.errors import ArgumentError, CheckpointError
+from glulam.layers.embedding import Embedding
 from glulam.layers.sharded import ShardedLinear
-from glulam.parameter import Scale
+from glulam.parameter import Parameter, Scale
+
+DIVISIBLE = ShardedLinear, Embedding
+"""The layers that can take a rank's part out of whole tensors, and join the ranks' parts."""
 
 
-def claim(
-    linear: ShardedLinear, names: dict[str, str], unclaimed: dict[str, Stored]
-) -> dict[str, Stored]:
-    """Take a tensor for each of `linear`'s parameters out of `unclaimed`, if it fits.
+def own_tensors(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers that a checkpoint holds of a layer, without its children's."""
+    found = *layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)
+    return {name: x for name, x in found if name not in layer._non_persistent_buffers_set}
+
+
+def holders(model: torch.nn.Module) -> dict[str, Any]:
+    """The layers to fill, by path. One that only shares the tensors of an earlier one is not."""
+    found, seen = {}, set[torch.Tensor]()
+    for path, layer in model.named_modules():
+        if set(own_tensors(layer).values()) - seen:
+            found[path] = layer
+        seen.update(own_tensors(layer).values())
+    return found
+
+
+def claim(layer: Any, names: dict[str, str], unclaimed: dict[str, Stored]) -> dict[str, Stored]:
+    """Take a tensor for each of `layer`'s own out of `unclaimed`, if it fits.
 
     `names` are the tensors' names, by parameter.
     """
-    claimed = {}
-    for name, parameter in linear.named_parameters(recurse=False):
+    claimed, scheme = {}, layer.scheme if isinstance(layer, ShardedLinear) else None
+    for name, parameter in own_tensors(layer).items():
         if names[name] not in unclaimed:
             raise CheckpointError(f"the tensor {names[name]} is missing")
         stored, shape = unclaimed.pop(names[name]), tuple(parameter.shape)
@@ -32,12 +54,12 @@ def claim(
                 f"sizes and quantization ask for {list(shape[::order])}"
             )
         allowed = [*FLOATS] if parameter.dtype in FLOATS else [parameter.dtype]
-        if name == "weight" and linear.scheme:
-            allowed.insert(0, linear.scheme.weight.dtype)
+        if name == "weight" and scheme:
+            allowed.insert(0, scheme.weight.dtype)
         if stored.dtype not in allowed:
             raise CheckpointError(
                 f"{stored.name} is {dtype_name(stored.dtype)}, but the config's quantization "
-                f"({linear.scheme.name if linear.scheme else 'none'}) asks for "
+                f"({scheme.name if scheme else 'none'}) asks for "
                 f"{'floats' if allowed[0] in FLOATS else dtype_name(allowed[0])}"
             )
         is_cast = allowed[0] in FLOATS and not isinstance(parameter, Scale)
@@ -49,16 +71,49 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def finish(linear: ShardedLinear, names: dict[str, str]) -> None:
-    """Check a loaded linear's scales. A float weight that came with scales becomes their codes."""
-    for name, parameter in linear.named_parameters(recurse=False):
+def refuse_unclaimed(names: Collection[str]) -> None:
+    """Refuse a checkpoint that holds more than our model would compute with."""
+    if names:
+        listed = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
+        raise CheckpointError(
+            "it holds tensors that its config does not explain, or that glulam does not "
+            f"implement: {listed}"
+        )
+
+
+def fill_from_whole(layer: Any, tensors: dict[str, Any], names: dict[str, str], rank: int) -> None:
+    """Give `layer` the part of the whole layer's tensors that it holds on `rank`."""
+    if not isinstance(layer, DIVISIBLE):
+        fill(layer, tensors, names)
+        return
+    layer.load_whole(tensors, rank if layer.tp_size > 1 else 0)
+    _finish(layer, names)
+
+
+def fill(layer: Any, tensors: dict[str, Stored], names: dict[str, str]) -> None:
+    """Give `layer` these tensors as they are."""
+    for name, stored in tensors.items():
+        target = getattr(layer, name)
+        if isinstance(target, Parameter):
+            target.adopt(stored[:])
+            continue
+        data = stored[:].to(target.dtype, copy=True)
+        if isinstance(target, torch.nn.Parameter):
+            data = torch.nn.Parameter(data, target.requires_grad)
+        torch.utils.swap_tensors(target, data)
+    _finish(layer, names)
+
+
+def _finish(layer: Any, names: dict[str, str]) -> None:
+    """Check a loaded layer's scales. A float weight that came with scales becomes their codes."""
+    for name, parameter in layer.named_parameters(recurse=False):
         if isinstance(parameter, Scale):
             try:
                 parameter.checked()
             except ArgumentError as error:
                 raise CheckpointError(f"{names[name]} must be finite and positive") from error
-    if linear.scheme:
+    if isinstance(layer, ShardedLinear) and layer.scheme:
         try:
-            linear.weight.adopt(linear.stored_tensors()["weight"])
+            layer.weight.adopt(layer.stored_tensors()["weight"])
         except ArgumentError as error:
             raise CheckpointError(f"in {names['weight']}, {error}") from error

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from glulam.errors import CheckpointError, GlulamError
@@ -14,11 +17,11 @@ MOST_BYTES, MOST_DEPTH = 256 << 20, 64
 MOST_LAYERS, MOST_RANKS, MOST_CHANNELS = 100_000, 4096, 1 << 24
 
 
-def parse_json(name: str, text: bytes) -> Config:
-    """A JSON object in any Unicode encoding. A key that is null counts as unset."""
+def parse_json(name: str, text: bytes, nulls: bool = False) -> Config:
+    """A JSON object in any Unicode encoding. A key that is null is left out, unless `nulls`."""
     too_deep = CheckpointError(f"{name} is nested more than {MOST_DEPTH} levels deep")
     try:
-        config = json.loads(text, object_hook=_without_nulls)
+        config = json.loads(text, object_hook=None if nulls else _without_nulls)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -53,6 +56,14 @@ def flag_in(config: Config, key: str) -> bool:
     return bool(flag)
 
 
+def number_in(config: Config, key: str) -> float:
+    """A config's positive number, which must be set."""
+    number = config.get(key)
+    if not isinstance(number, int | float) or isinstance(number, bool) or not 0 < number < math.inf:
+        raise CheckpointError(f"{key} must be a positive number, not {number!r:.80}")
+    return float(number)
+
+
 def size_in(config: Config, key: str, most: int = MOST_CHANNELS) -> int | None:
     """A config's positive whole number, if it is set."""
     return as_size(key, config[key], most) if key in config else None
@@ -66,3 +77,14 @@ def as_size(name: str, size: Any, most: int, kind: type[GlulamError] = Checkpoin
     if size > most:
         raise kind(f"{name} is {size!s:.80}, and the limit is {most:,}")
     return int(size)
+
+
+@contextmanager
+def describing(what: str) -> Iterator[None]:
+    """While layers are made from a config, whatever they refuse is the config's fault."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise CheckpointError(f"config.json describes no {what} of ours: {error}") from error

@@ -182,7 +182,7 @@ def family_of(config: Config) -> Family:
             f"model_type is {model_type!r}, whose MLP glulam does not implement; "
             f"it has {', '.join(sorted(FAMILIES))}"
         )
-    if model_type != "t5":
+    if FAMILIES[model_type] is not _T5:
         return FAMILIES[model_type]
     kind = str(config.get("feed_forward_proj", "relu"))
     family = replace(_T5, activation={"gated-gelu": "gelu_new"}.get(kind, kind.split("-")[-1]))

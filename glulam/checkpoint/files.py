@@ -92,9 +92,13 @@ class Files:
             return path
         raise self.missing(name)
 
-    def config(self, name: str = CONFIG) -> Config:
-        """The object in a JSON file."""
+    def read(self, name: str) -> bytes:
+        """A file that is small enough to be read whole."""
         path = self.path(name)
         if (size := path.stat().st_size) > MOST_BYTES:
             raise CheckpointError(f"{name} has {size:,} bytes, and the limit is {MOST_BYTES:,}")
-        return parse_json(name, path.read_bytes())
+        return path.read_bytes()
+
+    def config(self, name: str = CONFIG, nulls: bool = False) -> Config:
+        """The object in a JSON file."""
+        return parse_json(name, self.read(name), nulls)

@@ -25,7 +25,7 @@ class Repository:
     """`offline` is why the hub does not answer, if it does not."""
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self._name, self._revision = name, revision
+        self._name, self._revision, self._pinned = name, revision, False
         self._hub = require("huggingface_hub", f"fetching {name}", "'glulam[hf]'")
         self.offline = self._probe()
 
@@ -44,9 +44,10 @@ class Repository:
     def fetch(self, name: str) -> Path | None:
         """Where the file is in the cache. None if there is no such file."""
         where = {"repo_id": self._name, "filename": name, "revision": self._revision}
-        if self.offline:
+        if self.offline or self._pinned:  # the cache also knows which files a commit lacks
             cached = self._hub.try_to_load_from_cache(**where)
-            return Path(cached) if isinstance(cached, str) else None
+            if self.offline or cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
         try:
             path = Path(_retried(lambda: self._hub.hf_hub_download(**where)))
         except self._hub.errors.RevisionNotFoundError as error:
@@ -64,7 +65,7 @@ class Repository:
                 ) from error
             raise HubUnreachableError(f"cannot fetch {name} ({error})") from error
         if name == CONFIG:  # the other files are of its commit, even if the branch moves on
-            self._revision = path.parent.name
+            self._revision, self._pinned = path.parent.name, True
         return path
 
 

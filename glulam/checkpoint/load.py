@@ -1,18 +1,49 @@
-"""`load_mlp`: one layer's MLP from a checkpoint."""
+"""`load_model` and `load_mlp`: a whole decoder, or one layer's MLP, from a checkpoint."""
 
 from __future__ import annotations
 
 from numbers import Real
 
-from glulam.checkpoint.config import MOST_RANKS, as_size
+import torch
+
+from glulam.checkpoint.config import MOST_RANKS, Config, as_size
 from glulam.checkpoint.files import Files, Location, reading
 from glulam.checkpoint.huggingface import HuggingFaceCheckpoint
+from glulam.checkpoint.huggingface_model import read_files
+from glulam.checkpoint.in_memory import read_module
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError
+from glulam.layers.arguments import refuse
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
+from glulam.models.llama import LLaMAForCausalLM
 from glulam.runtime.storage.config import FORMAT as ENGINE_FORMAT
+
+
+def load_model(
+    model: Location | torch.nn.Module,
+    dtype: DTypeLike = None,
+    mapping: Mapping | None = None,
+    *,
+    revision: str | None = None,
+) -> LLaMAForCausalLM:
+    """The decoder in a hub id, a Hugging Face or TensorRT-LLM folder, or a transformers model.
+
+    It keeps the checkpoint's float dtype unless given another, and a quantized checkpoint's codes
+    and scales. With a `mapping`, only that rank's part is read. Files are read to the CPU, and a
+    transformers model's weights are copied on their device.
+    """
+    kept = _checked(dtype, mapping)
+    refuse("pipeline stages; use tp_size", pp_size=mapping is not None and mapping.has_pp())
+    if isinstance(model, torch.nn.Module):
+        if revision is not None:
+            raise ArgumentError(
+                f"revision={revision!r} is for a hub id; a model in memory has none"
+            )
+        return read_module(model, kept, mapping)
+    with reading(model, revision) as files:
+        return read_files(files, kept, mapping)
 
 
 def load_mlp(
@@ -29,21 +60,31 @@ def load_mlp(
     and scales. With a `mapping`, only that rank's part is read. A decoder's layers are numbered
     after its encoder's. `revision` is a hub id's branch, tag or commit.
     """
-    kept = None if dtype is None else as_float_dtype(dtype)
-    if not isinstance(mapping, Mapping | None):
-        raise ArgumentError(f"mapping must be a glulam.Mapping, not {mapping!r}")
-    as_size("tp_size", mapping.tp_size if mapping else 1, MOST_RANKS, ArgumentError)
+    kept = _checked(dtype, mapping)
     with reading(model, revision) as files:
         checkpoint = open_checkpoint(files)
         return checkpoint.read(check_layer(layer, checkpoint.layers), kept, mapping)
 
 
-def open_checkpoint(files: Files) -> HuggingFaceCheckpoint | TensorRTLLMCheckpoint:
-    config = files.config()
+def _checked(dtype: DTypeLike, mapping: Mapping | None) -> torch.dtype | None:
+    kept = None if dtype is None else as_float_dtype(dtype)
+    if not isinstance(mapping, Mapping | None):
+        raise ArgumentError(f"mapping must be a glulam.Mapping, not {mapping!r}")
+    as_size("tp_size", mapping.tp_size if mapping else 1, MOST_RANKS, ArgumentError)
+    return kept
+
+
+def _is_tensorrt_llm(config: Config) -> bool:
     if config.get("format") == ENGINE_FORMAT:
         raise CheckpointError("this is a built engine, not a checkpoint; open it with load_engine")
-    sharded = "mapping" in config or ("architecture" in config and "model_type" not in config)
-    return (TensorRTLLMCheckpoint if sharded else HuggingFaceCheckpoint)(files, config)
+    return "mapping" in config or ("architecture" in config and "model_type" not in config)
+
+
+def open_checkpoint(files: Files) -> HuggingFaceCheckpoint | TensorRTLLMCheckpoint:
+    """A checkpoint's MLPs."""
+    config = files.config()
+    kind = TensorRTLLMCheckpoint if _is_tensorrt_llm(config) else HuggingFaceCheckpoint
+    return kind(files, config)
 
 
 def check_layer(layer: int, layers: int) -> int:

@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import torch
 
-from glulam.checkpoint.tensors import Stored
+from glulam.checkpoint.tensors import InMemory, Stored
 from glulam.errors import CheckpointError
 from glulam.quantization.formats import MXFP8, Format
-
-
-@dataclass(frozen=True)
-class _Read(Stored):
-    """A small tensor that is in memory already."""
-
-    data: torch.Tensor = field(kw_only=True)
-
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> torch.Tensor:
-        return self.data.reshape(self.shape)[index]
 
 
 @dataclass(frozen=True)
@@ -45,8 +35,5 @@ def as_scale(scale: Stored, format: Format, rows: int) -> Stored:
     shared = math.prod(scale.shape) == 1 and (format.rows, format.columns) == (1, None)
     if not (exponents or shared):
         return scale
-    data = scale[:]
-    if exponents:
-        data, scale = MXFP8.multipliers(data), replace(scale, type_name="F32")
-    data = data.reshape(1, 1).expand(rows, 1) if shared else data
-    return _Read(scale.name, scale.path, 0, scale.type_name, tuple(data.shape), data=data)
+    data = MXFP8.multipliers(scale[:]) if exponents else scale[:]
+    return InMemory.of(scale.name, data.reshape(1, 1).expand(rows, 1) if shared else data)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from glulam.checkpoint.assemble import claim, finish
+from glulam.checkpoint.assemble import claim, fill, fill_from_whole
 from glulam.checkpoint.config import MOST_LAYERS, MOST_RANKS, Config, flag_in, section, size_in
 from glulam.checkpoint.families import refuse_strangers
 from glulam.checkpoint.files import Files
@@ -85,12 +85,12 @@ class TensorRTLLMCheckpoint:
         block, described, pieces = self.claim_layer(layer, ranks, dtype)
         mlp, saved = described.empty(mapping), described.empty(self._mapping).named_linears()
         for name, linear in mlp.named_linears().items():
+            names = names_of(f"{block}.{name}", linear.scheme)
             if tp_size == self.tp_size:
-                for key, stored in pieces[name][0].items():
-                    getattr(linear, key).adopt(stored[:])
+                fill(linear, pieces[name][0], names)
             else:
-                linear.load_whole(_whole(f"{block}.{name}", saved[name], pieces[name]), tp_rank)
-            finish(linear, names_of(f"{block}.{name}", linear.scheme))
+                whole = _whole(f"{block}.{name}", saved[name], pieces[name])
+                fill_from_whole(linear, whole, names, tp_rank)
         return mlp
 
     def claim_layer(

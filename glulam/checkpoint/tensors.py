@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 import torch
@@ -27,7 +27,9 @@ _DTYPES = {
     "U8": torch.uint8,
     "I32": torch.int32,
     "I64": torch.int64,
+    "BOOL": torch.bool,
 }
+_TYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,19 @@ class Stored:
         return flat[index] if self.shape else flat
 
     def _read(self, rows: range, columns: range) -> torch.Tensor:
+        part = self._copy(rows, columns)
+        if part.numel() == 0:
+            return part
+        if self.cast_to and torch.finfo(self.cast_to).max < torch.finfo(self.dtype).max:
+            largest = part.nan_to_num(0, 0, 0).abs_().max()
+            if largest.to(self.cast_to).isinf():
+                raise CheckpointError(
+                    f"{self.name} reaches {largest.item():.6g}, which {dtype_name(self.cast_to)} "
+                    f"cannot hold; load it with dtype={dtype_name(self.dtype)!r}"
+                )
+        return part
+
+    def _copy(self, rows: range, columns: range) -> torch.Tensor:
         part = torch.empty((len(rows), len(columns)), dtype=self.dtype, device="cpu")
         if part.numel() == 0:
             return part
@@ -76,14 +91,23 @@ class Stored:
                 file.seek(self.offset + (row * width + columns.start) * part.itemsize)
                 if file.readinto(run) != len(run):
                     raise CheckpointError(f"{self.path} ends inside {self.name}")
-        if self.cast_to and torch.finfo(self.cast_to).max < torch.finfo(self.dtype).max:
-            largest = part.nan_to_num(0, 0, 0).abs_().max()
-            if largest.to(self.cast_to).isinf():
-                raise CheckpointError(
-                    f"{self.name} reaches {largest.item():.6g}, which {dtype_name(self.cast_to)} "
-                    f"cannot hold; load it with dtype={dtype_name(self.dtype)!r}"
-                )
         return part
+
+
+@dataclass(frozen=True)
+class InMemory(Stored):
+    """A tensor that is in no file. A slice of it is a copy, on its device."""
+
+    data: torch.Tensor = field(kw_only=True)
+
+    @classmethod
+    def of(cls, name: str, data: torch.Tensor) -> InMemory:
+        type_name = _TYPE_NAMES.get(data.dtype, dtype_name(data.dtype))
+        return cls(name, Path(), 0, type_name, tuple(data.shape), data=data)
+
+    def _copy(self, rows: range, columns: range) -> torch.Tensor:
+        part = self.data.reshape(self.shape)[rows.start : rows.stop, columns.start : columns.stop]
+        return part.clone(memory_format=torch.contiguous_format)
 
 
 def read_header(path: Path) -> dict[str, Stored]:

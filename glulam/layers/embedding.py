@@ -16,6 +16,7 @@ from glulam.functional.sequences import check_embedding_ranks, embedding
 from glulam.functional.shapes import narrow, unsqueeze
 from glulam.functional.tensor import Value
 from glulam.graph.shapes import spec_of
+from glulam.layers.weights import Joined, read_part
 from glulam.mapping import Mapping
 from glulam.module import Module
 from glulam.parameter import Parameter
@@ -57,6 +58,10 @@ class Embedding(Module):
         return Split((self.num_embeddings, self.embedding_dim)[self.sharding_dim], self.tp_size)
 
     @property
+    def _axis(self) -> int:
+        return self.sharding_dim
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.weight.dtype
 
@@ -68,6 +73,14 @@ class Embedding(Module):
         self.tp_group, self.tp_rank = mapping.tp_group, mapping.tp_rank
         part = self._split.take(self.weight.detach(), self.sharding_dim, mapping.tp_rank)
         self.weight = Parameter._around(part, self.weight.requires_grad)
+
+    def load_whole(self, tensors: Any, rank: int) -> None:
+        """Set the weight to `rank`'s part of the whole one, which may still be in a file."""
+        self.weight.adopt(read_part(tensors["weight"], self._split, self._axis, rank, self.dtype))
+
+    def join_ranks(self, ranks: Sequence[Any]) -> dict[str, Any]:
+        """The whole weight, for `load_whole`, from those that each rank holds."""
+        return {"weight": Joined([rank["weight"] for rank in ranks], self._split, self._axis)}
 
     def forward(self, x: Value, workspace: Any = None) -> Any:
         check_workspace(workspace)

@@ -1,4 +1,4 @@
-"""Moving a linear's tensors between the whole layer and one rank's part of it."""
+"""Moving a layer's tensors between the whole layer and one rank's part of it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from glulam.distributed import collectives
+from glulam.distributed.split import Split
 from glulam.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -38,7 +39,8 @@ def take(linear: ShardedLinear, whole: Mapping[str, Any], rank: int) -> None:
         if name in spread:
             source = source[:].repeat_interleave(spread[name], 0)[: linear._split.size]
         if name == "weight" and not isinstance(source, torch.Tensor):
-            mine = _read_weight(linear, source, rank)
+            dtype = None if linear.scheme else linear.weight.dtype
+            mine = read_part(source, linear._split, linear._axis, rank, dtype)
         elif name in blocks:
             mine = linear._split.take(source, linear._axis, rank, blocks[name], part.padding)
         else:
@@ -55,17 +57,20 @@ def _runs(places: torch.Tensor, period: int) -> list[tuple[int, int]]:
     return [(int(places[at]), end - at) for at, end in itertools.pairwise(edges)]
 
 
-def _read_weight(linear: ShardedLinear, source: Any, rank: int) -> torch.Tensor:
-    """`rank`'s part of a weight in a file, read a few rows at a time.
+def read_part(
+    source: Any, split: Split, axis: int, rank: int, dtype: torch.dtype | None
+) -> torch.Tensor:
+    """`rank`'s part of a matrix in a file, read a few rows at a time, in `dtype` or as it is.
 
     Buffers as large as a part would double peak memory: the allocator keeps those that are freed.
     """
-    dtype = source[0:0, 0:0].dtype if linear.scheme else linear.weight.dtype
-    part = torch.zeros(linear.weight.shape, dtype=dtype, device="cpu")
+    shape = [source.shape[0], source.shape[1]]
+    shape[axis] = split.local_size
+    part = source[0:0, 0:0].new_zeros(shape, dtype=dtype)
     step = max(1, _CHUNK // part.shape[1])
-    for at, first, length in filter(lambda run: run.length, linear._split.runs(rank)):
-        target = part.narrow(linear._axis, at, length)
-        top, columns = (0, slice(first, first + length)) if linear._axis else (first, slice(None))
+    for at, first, length in filter(lambda run: run.length, split.runs(rank)):
+        target = part.narrow(axis, at, length)
+        top, columns = (0, slice(first, first + length)) if axis else (first, slice(None))
         for row in range(0, len(target), step):
             rows = target[row : row + step]
             rows.copy_(source[top + row : top + row + len(rows), columns])
@@ -78,7 +83,7 @@ def join(linear: ShardedLinear, ranks: Sequence[Mapping[str, Any]]) -> dict[str,
     blocks = _blocks(linear) if linear.tp_size > 1 else {}
     for name, first in ranks[0].items():
         if name == "weight" and not isinstance(first, torch.Tensor):
-            whole[name] = _Joined(linear, [rank[name] for rank in ranks])
+            whole[name] = Joined([rank[name] for rank in ranks], linear._split, linear._axis)
             continue
         parts = [rank[name][:] for rank in ranks]
         whole[name] = parts[0]
@@ -92,12 +97,12 @@ def join(linear: ShardedLinear, ranks: Sequence[Mapping[str, Any]]) -> dict[str,
     return whole | {name: whole[name][::rows] for name, rows in _spread_rows(linear).items()}
 
 
-class _Joined:
+class Joined:
     """A weight that is spread over the ranks' files, and is sliced as if it were whole."""
 
-    def __init__(self, linear: ShardedLinear, pieces: list[Any]) -> None:
-        split = linear._split
-        self._pieces, self._axis, self._local = pieces, linear._axis, split.local_size
+    def __init__(self, pieces: list[Any], split: Split, axis: int) -> None:
+        self._pieces, self._axis, self._local = pieces, axis, split.local_size
+        self.shape = tuple(split.size if a == axis else pieces[0].shape[a] for a in (0, 1))
         places = torch.arange(split.ranks * split.local_size, device="cpu")
         self._places = split.join(places.chunk(split.ranks), 0)
 
@@ -109,6 +114,20 @@ class _Joined:
 
         runs = _runs(self._places[index[self._axis]], self._local)
         return torch.cat([read(*run) for run in runs] or [read(0, 0)], self._axis)
+
+
+class Stacked:
+    """Matrices that are sliced as if they were one, with the rows of each below the last's."""
+
+    def __init__(self, pieces: Sequence[Any]) -> None:
+        self._pieces = pieces
+        self._tops = [0, *itertools.accumulate(piece.shape[0] for piece in pieces)]
+        self.shape = self._tops[-1], pieces[0].shape[1]
+
+    def __getitem__(self, index: tuple[slice, slice]) -> torch.Tensor:
+        start, stop, _ = index[0].indices(self.shape[0])
+        cuts = (slice(max(start - top, 0), max(stop - top, 0)) for top in self._tops)
+        return torch.cat([x[cut, index[1]] for x, cut in zip(self._pieces, cuts, strict=False)])
 
 
 def gather(linear: ShardedLinear) -> dict[str, torch.Tensor]:

@@ -26,6 +26,7 @@ MOST_LAYERS = 100_000
 class QuantConfig:
     """`quant_algo` is a `QuantAlgo` or a scheme's name. `exclude_modules` stay in floats.
 
+    `row_scale_modules` have a weight scale for each row, as they were joined from several linears.
     `group_size`, `smoothquant_val` and `use_meta_recipe` mean nothing to the schemes that we have.
     """
 
@@ -38,6 +39,7 @@ class QuantConfig:
     has_zero_point: bool = False
     pre_quant_scale: bool = False
     exclude_modules: list[str] | None = None
+    row_scale_modules: list[str] | None = None
 
     def __post_init__(self) -> None:
         refuse("8-bit cache", kv_cache_quant_algo=self.kv_cache_quant_algo)
@@ -61,13 +63,21 @@ class QuantConfig:
         return cls(**config)
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """Our own key is there only if it is set, since TensorRT-LLM would refuse it."""
+        settings = dataclasses.asdict(self)
+        return {key: x for key, x in settings.items() if x or key != "row_scale_modules"}
+
+
+def by_row(scheme: Scheme) -> Scheme:
+    """The same scheme, in which each row of a weight has scales of its own."""
+    return dataclasses.replace(scheme, weight=dataclasses.replace(scheme.weight, rows=1))
 
 
 class PretrainedConfig:
     """Sizes and options, as attributes. Any other keyword becomes an attribute too.
 
-    `eos_token_id`, an id or a list of them, ends a generated text.
+    `eos_token_id`, an id or a list of them, ends a generated text. `model_type` is transformers'
+    name for the family.
     """
 
     def __init__(
@@ -95,6 +105,7 @@ class PretrainedConfig:
         qk_layernorm: bool = False,
         runtime_defaults: Any = None,
         eos_token_id: int | list[int] | None = None,
+        model_type: str | None = None,
         **others: Any,
     ) -> None:
         def size(name: str, given: int | None, default: Any = None) -> Any:
@@ -121,6 +132,9 @@ class PretrainedConfig:
         self.use_parallel_embedding = use_parallel_embedding
         self.embedding_sharding_dim = embedding_sharding_dim
         self.runtime_defaults, self.eos_token_id = runtime_defaults, eos_token_id
+        self.model_type = model_type
+        for name in (name for name in others if callable(getattr(PretrainedConfig, name, None))):
+            raise ArgumentError(f"{name} is a method of a config, so it cannot be a setting")
         vars(self).update(others)
 
     @property

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections import abc
 from typing import Any, Self
 
@@ -31,9 +33,19 @@ _NORMS = {
 }
 """A layer's norms, each with the values of `norm_position` that have it."""
 
+_LAYER_OPTIONS = (
+    "max_attn_value",
+    "position_embedding_type",
+    "q_scaling",
+    "rotary_embedding_base",
+    "rotary_embedding_scaling",
+    "sliding_window",
+)
+_MLP_OPTIONS = "act_params", "glu_interleave_size", "layout"
+
 
 class LLaMAConfig(PretrainedConfig):
-    """The defaults are Llama's. docs/models.md says what each option means."""
+    """The defaults are Llama's. docs/checkpoints.md says what each option means."""
 
     def __init__(
         self,
@@ -68,7 +80,8 @@ class LLaMAConfig(PretrainedConfig):
             position_embedding_type=position_embedding_type,
             **others,
         )
-        refuse("experts", residual_mlp=residual_mlp, moe=bool((moe or {}).get("num_experts")))
+        experts = _settings("moe", moe).get("num_experts")
+        refuse("experts", residual_mlp=residual_mlp, moe=bool(experts))
         if norm_type not in ("RmsNorm", "LayerNorm"):
             raise unknown("norm_type", norm_type, ("RmsNorm", "LayerNorm"))
         if norm_position not in ("before", "after", "around"):
@@ -85,6 +98,42 @@ class LLaMAConfig(PretrainedConfig):
         self.output_multiplier_scale = output_multiplier_scale
         self.final_logit_softcapping = final_logit_softcapping
         self.tie_word_embeddings = tie_word_embeddings
+        self._check()
+
+    def _check(self) -> None:
+        """The options may come from a file, and a layer would take some bad ones until it runs."""
+        _settings("mlp_options", self.mlp_options, _MLP_OPTIONS)
+        factors = "embedding_multiplier", "residual_multiplier", "output_multiplier_scale"
+        for name in ("norm_epsilon", "rotary_base", *factors):
+            _check_number(name, getattr(self, name))
+        for name in ("norm_offset", "final_logit_softcapping"):
+            _check_number(name, getattr(self, name) or 0)
+        _check_scaling(self.rotary_scaling)
+        for given in self.layer_options or ():
+            options = _settings("an entry of layer_options", given, _LAYER_OPTIONS)
+            _check_scaling(options.get("rotary_embedding_scaling"))
+            for name in ("max_attn_value", "q_scaling", "rotary_embedding_base"):
+                _check_number(name, options.get(name) or 0)
+
+
+def _settings(name: str, given: Any, known: abc.Collection[str] = ()) -> abc.Mapping[str, Any]:
+    if not isinstance(given, abc.Mapping | None):
+        raise ArgumentError(f"{name} must map names to values, not be {given!r:.80}")
+    for key in (key for key in given or () if known and key not in known):
+        raise ArgumentError(f"{name} has {key!r}; it takes {', '.join(known)}")
+    return given or {}
+
+
+def _check_number(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ArgumentError(f"{name} must be a finite number from 0 up, not {value!r:.80}")
+
+
+def _check_scaling(scaling: Any) -> None:
+    for key, given in _settings("a rotary scaling", scaling).items():
+        if key not in ("type", "rope_type") and given is not None:
+            for value in given if isinstance(given, list | tuple) else [given]:
+                _check_number(f"the rotary scaling's {key}", value)
 
 
 def _norm(config: LLaMAConfig, size: int) -> Module:
@@ -142,6 +191,11 @@ class LLaMADecoderLayer(Module):
         self.mlp = (GatedMLP if gated else MLP)(
             *sizes, config.hidden_act, config.mlp_bias, config.dtype, **options
         )
+
+    def shard_(self, mapping: Mapping) -> None:
+        """Norms that span the heads need them all, so each rank keeps that attention whole."""
+        if self.attention.norms_span_heads:
+            self.attention.qkv.mapping = self.attention.dense.mapping = mapping
 
     def forward(self, x: Value, use_cache: bool = False, **keywords: Any) -> Any:
         result = self.attention(self.input_layernorm(x), use_cache=use_cache, **keywords)

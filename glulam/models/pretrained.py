@@ -8,15 +8,17 @@ import importlib
 from collections import abc
 from typing import Any, ClassVar, Self
 
+import torch
+
 from glulam import logger
-from glulam.dtypes import as_tensor
+from glulam.dtypes import as_dtype, as_float_dtype, as_tensor, dtype_name
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.arguments import refuse
 from glulam.layers.channels import realign
 from glulam.layers.embedding import Embedding
 from glulam.layers.sharded import WEIGHT_SCALE
 from glulam.mapping import Mapping
-from glulam.models.config import PretrainedConfig
+from glulam.models.config import PretrainedConfig, QuantConfig, by_row
 from glulam.module import Module
 from glulam.safe_folder import PathLike
 from glulam.transforms.quantize import matches
@@ -59,22 +61,32 @@ class PretrainedModel(Module, metaclass=_Completed):
         self.config, self.tokenizer_files = copy.copy(config), dict[str, bytes]()
 
     def __post_init__(self) -> None:
-        scheme, excluded = self.config.quantization.scheme, self.config.quantization.exclude_modules
-        for path, linear in self._linears().items() if scheme else ():
+        config, quantization = self.config, self.config.quantization
+        scheme, excluded = quantization.scheme, quantization.exclude_modules
+        for path, linear in self._linears().items():
             left = self.kept_in_floats if excluded is None else excluded
-            if not linear.scheme and not any(matches(path, pattern) for pattern in left):
-                linear.allocate_(scheme)
+            if scheme and not linear.scheme and not any(matches(path, x) for x in left):
+                joined = path in (quantization.row_scale_modules or ())
+                linear.allocate_(by_row(scheme) if joined else scheme)
         realign(self)
-        if self.config.mapping.world_size > 1:
-            self._divide(self.config.mapping, self.config.use_parallel_embedding)
+        whole = [x for x in self.modules() if isinstance(x, Embedding) and x.tp_size == 1]
+        for embedding in whole:
+            embedding.sharding_dim = config.embedding_sharding_dim
+        if config.mapping.world_size > 1:
+            self._divide(config.mapping, [] if config.use_parallel_embedding else whole)
 
-    def _divide(self, mapping: Mapping, embeddings_too: bool) -> None:
-        for layer in self.modules():
-            if isinstance(layer, Embedding) and layer.tp_size == 1:
-                layer.sharding_dim = self.config.embedding_sharding_dim
-                layer.mapping = None if embeddings_too else mapping  # which marks it as done
+    def _divide(self, mapping: Mapping, kept_whole: list[Embedding]) -> None:
+        parallel = self.config.use_parallel_embedding
+        for embedding in kept_whole:
+            embedding.mapping = mapping  # which marks it as done
         divide(self, mapping)
-        self.config.use_parallel_embedding = embeddings_too
+        self.config.use_parallel_embedding = parallel
+
+    def _apply(self, fn: abc.Callable[..., torch.Tensor], recurse: bool = True) -> Self:
+        """`half`, `to` and the like keep the config true."""
+        converted = fn(torch.empty(0, dtype=as_dtype(self.config.dtype), device="cpu"))
+        self.config.dtype = dtype_name(as_float_dtype(converted.dtype))
+        return super()._apply(fn, recurse)
 
     def _linears(self) -> dict[str, Any]:
         return {path: x for path, x in self.named_modules() if hasattr(x, "allocate_")}
@@ -86,13 +98,21 @@ class PretrainedModel(Module, metaclass=_Completed):
 
     def quantized_(self) -> None:
         """Bring the config up to date with the linears' schemes."""
+        self.config.quantization = self._quantization()
+
+    def _quantization(self) -> QuantConfig:
         schemes = {path: linear.scheme for path, linear in self._linears().items()}
-        if first := next(filter(None, schemes.values()), None):
-            self.config.quantization = dataclasses.replace(
-                self.config.quantization,
-                quant_algo=first.algo or first.name.upper(),
-                exclude_modules=[path for path, scheme in schemes.items() if not scheme],
-            )
+        if not (first := next(filter(None, schemes.values()), None)):
+            return self.config.quantization
+        named = QuantConfig(first.algo or first.name.upper())
+        usual = named.scheme if first.algo else first
+        joined = [path for path, x in schemes.items() if usual and usual != x == by_row(usual)]
+        return dataclasses.replace(
+            self.config.quantization,
+            quant_algo=named.quant_algo,
+            exclude_modules=[path for path, scheme in schemes.items() if not scheme],
+            row_scale_modules=joined or None,
+        )
 
     @classmethod
     def from_config(cls, config: PretrainedConfig) -> Self:

@@ -1,0 +1,329 @@
+"""The families of whole decoders: how each differs from Llama. A new one is one row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from glulam.checkpoint.config import MOST_LAYERS, Config, flag_in, number_in, size_in
+from glulam.checkpoint.families import FAMILIES
+from glulam.errors import ArgumentError, CheckpointError, unknown
+
+SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
+
+_NAMES = {
+    "vocab_embedding": "embed_tokens",
+    "ln_f": "norm",
+    "input_layernorm": "input_layernorm",
+    "post_layernorm": "post_attention_layernorm",
+    "attention.qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    "attention.dense": "self_attn.o_proj",
+    "attention.q_layernorm": "self_attn.q_norm",
+    "attention.k_layernorm": "self_attn.k_norm",
+}
+_NAMES_WITH_NORMS_AFTER = _NAMES | {
+    "attention_output_norm": "post_attention_layernorm",
+    "post_layernorm": "pre_feedforward_layernorm",
+    "mlp_output_norm": "post_feedforward_layernorm",
+}
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """One family. Its MLPs are a row of `FAMILIES`.
+
+    `sizes` and `defaults` are what transformers takes for `SIZES` and for other keys that a config
+    leaves out, and `keys` are the family's own words for Llama's. `fixed` keys are refused with
+    any other value. `options` gives keywords of `LLaMAConfig`, `attention` a layer's
+    `layer_options`, and `slides` whether a layer has the window if there are no `layer_types`.
+    `names` are transformers' for our layers, inside the model or inside one of its layers.
+    """
+
+    architecture: str
+    sizes: tuple[int | None, ...]
+    defaults: Config = field(default_factory=dict)
+    options: Callable[[Config], Config] = lambda config: {}
+    attention: Callable[[Config, int], Config] = lambda config, layer: {}
+    slides: Callable[[Config, int], bool] | None = None
+    names: dict[str, str] = field(default_factory=lambda: _NAMES)
+    keys: dict[str, str] = field(default_factory=dict)
+    fixed: Config = field(default_factory=dict)
+    scalings: dict[str, str] = field(default_factory=dict)
+    """Other names that the family has for rotary scalings."""
+    is_registered: bool = False
+
+
+def _biases(config: Config) -> Config:
+    return {"attn_bias": flag_in(config, "attention_bias")}
+
+
+def _always(config: Config, layer: int) -> bool:
+    return "sliding_window" in config
+
+
+def _qwen_slides(config: Config, layer: int) -> bool:
+    windowed = flag_in(config, "use_sliding_window") and "sliding_window" in config
+    return windowed and layer >= config["max_window_layers"]
+
+
+def _gemma(config: Config) -> Config:
+    """Gemma was trained with this factor rounded to its dtype, and transformers rounds it too."""
+    factor = torch.tensor(math.sqrt(config["hidden_size"]), dtype=config["dtype"], device="cpu")
+    return _biases(config) | {"embedding_multiplier": factor.item(), "norm_offset": 1.0}
+
+
+def _gemma2(config: Config) -> Config:
+    cap = _cap(config, "final_logit_softcapping")
+    return _gemma(config) | {"norm_position": "around", "final_logit_softcapping": cap}
+
+
+def _gemma2_attention(config: Config, layer: int) -> Config:
+    scaling = math.sqrt(number_in(config, "query_pre_attn_scalar") / config["head_dim"])
+    return {"q_scaling": scaling, "max_attn_value": _cap(config, "attn_logit_softcapping")}
+
+
+def _cap(config: Config, key: str) -> float | None:
+    return number_in(config, key) if key in config else None
+
+
+def _gemma3_slides(config: Config, layer: int) -> bool:
+    return (layer + 1) % (size_in(config, "sliding_window_pattern") or 6) != 0
+
+
+def _granite(config: Config) -> Config:
+    return _biases(config) | {
+        "embedding_multiplier": number_in(config, "embedding_multiplier"),
+        "residual_multiplier": number_in(config, "residual_multiplier"),
+        "output_multiplier_scale": 1 / number_in(config, "logits_scaling"),
+    }
+
+
+def _granite_attention(config: Config, layer: int) -> Config:
+    return {"q_scaling": config["head_dim"] ** -0.5 / number_in(config, "attention_multiplier")}
+
+
+def _olmo2(config: Config) -> Config:
+    norms = {"norm_position": "after", "qk_layernorm": True, "qk_layernorm_spans_heads": True}
+    return _biases(config) | norms
+
+
+def _smollm3_rotates(config: Config, layer: int) -> bool:
+    """In `no_rope_layers`, despite its name, a 1 is a layer that has the rotary embedding."""
+    if "no_rope_layers" not in config:
+        return (layer + 1) % (size_in(config, "no_rope_layer_interval", MOST_LAYERS) or 4) != 0
+    flags = config["no_rope_layers"]
+    if not isinstance(flags, list) or layer >= len(flags) or flags[layer] not in (0, 1):
+        raise CheckpointError(f"no_rope_layers must have 0 or 1 for each layer, not {flags!r:.80}")
+    return bool(flags[layer])
+
+
+def _smollm3_attention(config: Config, layer: int) -> Config:
+    rotates = _smollm3_rotates(config, layer)
+    return {} if rotates else {"position_embedding_type": "learned_absolute"}
+
+
+def _smollm3_slides(config: Config, layer: int) -> bool:
+    windowed = flag_in(config, "use_sliding_window") and "sliding_window" in config
+    return windowed and not _smollm3_rotates(config, layer)
+
+
+def _glm(config: Config) -> Config:
+    return _biases(config) | {"dense_bias": False, "position_embedding_type": "rope_gptj"}
+
+
+def _gpt2(config: Config) -> Config:
+    positions = {"position_embedding_type": "learned_absolute"}
+    return positions | {"attn_bias": True, "norm_type": "LayerNorm"}
+
+
+def _gpt2_attention(config: Config, layer: int) -> Config:
+    scaling = 1 if flag_in(config, "scale_attn_weights") else config["head_dim"] ** -0.5
+    by_layer = flag_in(config, "scale_attn_by_inverse_layer_idx")
+    return {"q_scaling": scaling * (layer + 1 if by_layer else 1)}
+
+
+_MISTRAL = Decoder(
+    "MistralForCausalLM",
+    (32000, 4096, 14336, 32, 32, 8, None, 131072),
+    {"sliding_window": 4096, "eos_token_id": 2},
+    slides=_always,
+)
+_QWEN2 = Decoder(
+    "Qwen2ForCausalLM",
+    (151936, 4096, 22016, 32, 32, 32, None, 32768),
+    {"sliding_window": 4096, "max_window_layers": 28},
+    lambda config: {"attn_bias": True, "dense_bias": False},
+    slides=_qwen_slides,
+)
+_GEMMA = {"tie_word_embeddings": True, "eos_token_id": 1}
+_GEMMA2 = _GEMMA | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
+_GEMMA3 = Decoder(
+    "Gemma3ForCausalLM",
+    (262208, 2304, 9216, 26, 8, 4, 256, 131072),
+    _GEMMA2 | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
+    lambda config: _gemma2(config) | {"qk_layernorm": True},
+    _gemma2_attention,
+    _gemma3_slides,
+    _NAMES_WITH_NORMS_AFTER,
+    fixed={"attn_logit_softcapping": None},  # transformers would leave it out
+)
+_GLM = Decoder(
+    "GlmForCausalLM",
+    (151552, 4096, 13696, 40, 32, 2, 128, 131072),
+    {
+        "rms_norm_eps": 1.5625e-7,
+        "attention_bias": True,
+        "partial_rotary_factor": 0.5,
+        "eos_token_id": [151329, 151336, 151338],
+    },
+    _glm,
+)
+
+DECODERS = {
+    "llama": Decoder(
+        "LlamaForCausalLM",
+        (32000, 4096, 11008, 32, 32, None, None, 2048),
+        {"eos_token_id": 2},
+        _biases,
+    ),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "qwen2": _QWEN2,
+    "qwen3": replace(
+        _QWEN2,
+        architecture="Qwen3ForCausalLM",
+        sizes=(151936, 4096, 22016, 32, 32, 32, 128, 32768),
+        options=lambda config: _biases(config) | {"qk_layernorm": True},
+    ),
+    "gemma": Decoder(
+        "GemmaForCausalLM", (256000, 3072, 24576, 28, 16, 16, 256, 8192), _GEMMA, _gemma
+    ),
+    "gemma2": Decoder(
+        "Gemma2ForCausalLM",
+        (256000, 2304, 9216, 26, 8, 4, 256, 8192),
+        _GEMMA2 | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0},
+        _gemma2,
+        _gemma2_attention,
+        lambda config, layer: layer % 2 == 0,
+        _NAMES_WITH_NORMS_AFTER,
+    ),
+    "gemma3_text": _GEMMA3,
+    "gemma3": replace(_GEMMA3, fixed=_GEMMA3.fixed | {"final_logit_softcapping": None}),
+    "phi3": Decoder(
+        "Phi3ForCausalLM",
+        (32064, 3072, 8192, 32, 32, None, None, 4096),
+        {
+            "rms_norm_eps": 1e-5,
+            "original_max_position_embeddings": 4096,
+            "partial_rotary_factor": 1.0,
+            "eos_token_id": 32000,
+        },
+        slides=_always,
+        names=_NAMES | {"attention.qkv": "self_attn.qkv_proj"},
+        fixed={"layer_types": None},
+        scalings={"su": "longrope", "yarn": "longrope"},
+    ),
+    "granite": Decoder(
+        "GraniteForCausalLM",
+        (32000, 4096, 11008, 32, 32, None, None, 2048),
+        {f"{name}_multiplier": 1 for name in ("embedding", "residual", "attention")}
+        | {"logits_scaling": 1, "eos_token_id": 2},
+        _granite,
+        _granite_attention,
+    ),
+    "olmo2": Decoder(
+        "Olmo2ForCausalLM",
+        (50304, 4096, 11008, 32, 32, None, None, 2048),
+        {"rms_norm_eps": 1e-5, "eos_token_id": 50279},
+        _olmo2,
+        names=_NAMES_WITH_NORMS_AFTER,
+    ),
+    "smollm3": Decoder(
+        "SmolLM3ForCausalLM",
+        (128256, 2048, 11008, 36, 16, 4, None, 32768),
+        {"rope_theta": 2e6, "tie_word_embeddings": True, "eos_token_id": 128001},
+        _biases,
+        _smollm3_attention,
+        _smollm3_slides,
+    ),
+    "glm": _GLM,
+    "glm4": replace(
+        _GLM,
+        architecture="Glm4ForCausalLM",
+        options=lambda config: _glm(config) | {"norm_position": "around"},
+        names=_NAMES
+        | {
+            "attention_output_norm": "post_self_attn_layernorm",
+            "mlp_output_norm": "post_mlp_layernorm",
+        },
+    ),
+    "gpt2": Decoder(
+        "GPT2LMHeadModel",
+        (50257, 768, None, 12, 12, None, None, 1024),
+        {
+            "layer_norm_epsilon": 1e-5,
+            "scale_attn_weights": True,
+            "tie_word_embeddings": True,
+            "eos_token_id": 50256,
+        },
+        _gpt2,
+        _gpt2_attention,
+        names={
+            "vocab_embedding": "wte",
+            "position_embedding": "wpe",
+            "ln_f": "ln_f",
+            "input_layernorm": "ln_1",
+            "post_layernorm": "ln_2",
+            "attention.qkv": "attn.c_attn",
+            "attention.dense": "attn.c_proj",
+        },
+        keys={
+            "hidden_size": "n_embd",
+            "intermediate_size": "n_inner",
+            "num_hidden_layers": "n_layer",
+            "num_attention_heads": "n_head",
+            "max_position_embeddings": "n_positions",
+            "rms_norm_eps": "layer_norm_epsilon",
+        },
+    ),
+}
+
+
+def decoder_of(config: Config) -> Decoder:
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in DECODERS:
+        raise CheckpointError(
+            f"model_type is {model_type!r}, whose whole model glulam does not implement; it has "
+            f"{', '.join(sorted(DECODERS))}, and register_family adds one that is like these"
+        )
+    return DECODERS[model_type]
+
+
+def register_family(model_type: str, *, like: str) -> None:
+    """Read checkpoints of `model_type` as those of the family `like`.
+
+    The caller vouches that the two have the same config keys, tensors and mathematics.
+    """
+    if not isinstance(model_type, str) or not model_type:
+        raise ArgumentError(f"model_type must be the name in a config, not {model_type!r}")
+    if not isinstance(like, str) or like not in FAMILIES:
+        raise unknown("family", like, FAMILIES)
+    rows = FAMILIES[like], replace(DECODERS[like], is_registered=True) if like in DECODERS else None
+    known = FAMILIES.get(model_type, rows[0]), DECODERS.get(model_type, rows[1])
+    if known != rows:
+        raise ArgumentError(f"{model_type} is a family already")
+    FAMILIES[model_type] = rows[0]
+    if rows[1]:
+        DECODERS[model_type] = rows[1]

@@ -1,0 +1,130 @@
+"""The linears of a Hugging Face checkpoint: the scheme of each, and its tensors in our form."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from glulam.checkpoint.config import Config
+from glulam.checkpoint.files import Files
+from glulam.checkpoint.quantized import MODELOPT_CONFIG, Quantization, modelopt, quantization_of
+from glulam.checkpoint.recoded import as_scale, unpacked
+from glulam.checkpoint.tensors import Stored, Tensors
+from glulam.dtypes import DTYPES, FLOATS
+from glulam.errors import CheckpointError
+from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE
+from glulam.layers.weights import Stacked
+from glulam.models.config import by_row
+from glulam.quantization.formats import Quantized, with_row_scales
+from glulam.quantization.schemes import SCHEMES, Scheme
+
+
+@dataclass(frozen=True)
+class Linears:
+    """All of a checkpoint's `tensors`, and what its config says of their `quantization`."""
+
+    tensors: Mapping[str, Stored]
+    quantization: Quantization
+
+    @classmethod
+    def in_files(cls, files: Files, config: Config) -> Linears:
+        quantization = quantization_of(config)  # which may refuse before any weight is fetched
+        tensors = Tensors(files)
+        unexplained = not quantization.targets and any("scale" in name for name in tensors)
+        if unexplained and files.find(MODELOPT_CONFIG):
+            quantization = modelopt(files.config(MODELOPT_CONFIG))
+        return cls(tensors, quantization)
+
+    def names(self, path: str) -> dict[str, str]:
+        """The names of a layer's tensors, by parameter."""
+
+        def present(*leaves: str) -> str:
+            names = [f"{path}.{leaf}" for leaf in leaves]
+            return next((name for name in names if name in self.tensors), names[0])
+
+        return {
+            "weight": present("weight"),
+            "bias": present("bias"),
+            WEIGHT_SCALE: present(*self.quantization.scale_names),
+            INPUT_SCALE: present(*self.quantization.input_scale_names),
+        }
+
+    def has_scale(self, path: str) -> bool:
+        return self.names(path)[WEIGHT_SCALE] in self.tensors
+
+    def find(self, path: str, transposed: bool, unclaimed: dict[str, Stored]) -> Scheme | None:
+        """Put a linear's tensors into `unclaimed`, still unread, and give its scheme."""
+        cls = "Conv1D" if transposed else "Linear"
+        scheme = self.quantization.scheme(path, cls, self.has_scale(path))
+        if scheme and transposed and scheme.name != "fp8":
+            raise CheckpointError(f"{path} is stored [in, out], so its scales could lie either way")
+        for name in filter(operator.methodcaller("startswith", f"{path}."), self.tensors):
+            stored = self.tensors[name]
+            unclaimed[name] = stored.t() if transposed and len(stored.shape) == 2 else stored
+        return scheme and self._adapt(scheme, self.names(path), unclaimed)
+
+    def _adapt(
+        self, scheme: Scheme, names: dict[str, str], stored: dict[str, Stored]
+    ) -> Scheme | None:
+        """Put a linear's tensors in our form, and give the scheme that they turn out to have."""
+        packing = f"{names['weight']}_packed", f"{names['weight']}_shape"
+        if all(name in stored for name in packing) and names["weight"] not in stored:
+            stored[names["weight"]] = unpacked(*map(stored.pop, packing))
+        weight, scale = stored.get(names["weight"]), stored.get(names[WEIGHT_SCALE])
+        if weight is None or scale is None or len(weight.shape) != 2:
+            return scheme
+        if self.quantization.by_transformers and scheme.weight.columns:
+            block = scheme.weight.rows or 1, scheme.weight.columns
+            if weight.dtype in FLOATS and any(map(operator.mod, weight.shape, block)):
+                del stored[scale.name]  # transformers skipped this weight, and never set its scale
+                return None
+            if math.prod(scale.shape) == 1 and any(map(operator.gt, weight.shape, block)):
+                scheme = SCHEMES["fp8_rowwise"]  # the weight has one scale, and each token its own
+        stored[scale.name] = as_scale(scale, scheme.weight, weight.shape[0])
+        return scheme
+
+
+def stack(
+    parts: list[dict[str, Stored]], scheme: Scheme | None
+) -> tuple[dict[str, Any], Scheme | None]:
+    """Linears of one input as one linear, and its scheme. No weight changes its value.
+
+    Where rows of two of them would share a scale that they do not have, each row keeps its own.
+    """
+    weights = [part["weight"] for part in parts]
+    tensors: dict[str, Any] = {"weight": Stacked(weights)}
+    small = {name: [part[name][:] for part in parts] for name in parts[0] if name != "weight"}
+    if "bias" in small:
+        tensors["bias"] = torch.cat(small["bias"])
+    if INPUT_SCALE in small:
+        tensors[INPUT_SCALE] = torch.stack(small[INPUT_SCALE]).amax(0)
+    if scheme is None:
+        return tensors, None
+    if len({weight.dtype for weight in weights}) > 1:
+        raise CheckpointError(f"{', '.join(x.name for x in weights)} must have one dtype")
+    scales, format = small[WEIGHT_SCALE], scheme.weight
+    if format.rows is None and all(scale == scales[0] for scale in scales):
+        return tensors | {WEIGHT_SCALE: scales[0]}, scheme
+    if format.rows is None or any(weight.shape[0] % format.rows for weight in weights[:-1]):
+        codes = (torch.empty(weight.shape, device="meta") for weight in weights)
+        pairs = zip(codes, scales, strict=True)
+        scales, scheme = (
+            [with_row_scales(Quantized(*x, format)).scale for x in pairs],
+            by_row(scheme),
+        )
+    return tensors | {WEIGHT_SCALE: torch.cat(scales)}, scheme
+
+
+def float_dtype(stored: Mapping[str, Stored], config: Config) -> torch.dtype:
+    """That of the float matrices, or one that holds them all. Codes go by the config."""
+    matrices = (x for name, x in stored.items() if name.endswith(".weight") and len(x.shape) == 2)
+    if kept := {x.dtype for x in matrices} & set(FLOATS):
+        return kept.pop() if len(kept) == 1 else torch.float32
+    named = config.get("dtype", config.get("torch_dtype"))
+    dtype = DTYPES.get(str(named).removeprefix("torch."))
+    return dtype if dtype is not None and dtype in FLOATS else torch.float32
