@@ -15,11 +15,12 @@ from glulam import (
 )
 from glulam._version import __version__
 from glulam.backends.tensorrt.api import str_dtype_to_trt
-from glulam.builder import Builder, BuilderConfig, build
+from glulam.builder import BuildConfig, Builder, BuilderConfig, build
 from glulam.checkpoint import load_mlp, load_model, register_family, save_checkpoint
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
 from glulam.distributed.watchdog import set_timeout
 from glulam.functional import Tensor, constant, register_activation
+from glulam.generation import LLM, SamplingParams
 from glulam.graph.network import Network, default_net, default_trtnet, net_guard
 from glulam.hf.swap import accelerate
 from glulam.mapping import Mapping
@@ -30,6 +31,8 @@ from glulam.transforms.quantize import quantize_model
 from glulam.transforms.shard import shard
 
 __all__ = [
+    "LLM",
+    "BuildConfig",
     "Builder",
     "BuilderConfig",
     "Engine",
@@ -37,6 +40,7 @@ __all__ = [
     "Module",
     "Network",
     "Parameter",
+    "SamplingParams",
     "Tensor",
     "__version__",
     "accelerate",

@@ -125,7 +125,7 @@ def language_of(model: Any) -> Language:
     scalings = (layer.rotary_table.scaled for layer in _having("rotary_table", model))
     return Language(
         tuple(whole_number("eos_token_id", token, least=0) for token in ends),
-        getattr(model.config, "model_type", ""),
+        getattr(model.config, "model_type", None) or "",
         max((scaled.limit for scaled in scalings if scaled.longer is not None), default=0),
     ).with_tokenizer(model.tokenizer_files)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import numbers
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -49,10 +50,11 @@ def is_one_prompt(inputs: Any) -> bool:
     """As against a list of them."""
     if isinstance(inputs, str) or not isinstance(inputs, Sequence):
         return True
-    return any(
-        _is_message(x) or (not isinstance(x, Sequence) and not getattr(x, "ndim", 0))
-        for x in inputs[:1]
-    )
+    return bool(inputs) and (_is_message(inputs[0]) or _is_number(inputs[0]))
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, numbers.Number) or getattr(x, "ndim", None) == 0
 
 
 def _is_message(x: Any) -> bool:
