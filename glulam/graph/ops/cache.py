@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from glulam.dtypes import FLOATS, working_dtype
 from glulam.errors import ArgumentError
-from glulam.graph.ops.indexing import in_range
 from glulam.graph.ops.record import Draw, N, Op, Sample, define, every_axis, expect, sample
 from glulam.graph.shapes import Dim, Spec, may_equal, spec_of
 
@@ -22,15 +22,30 @@ def _check_rows(x: Spec, *each: Spec | None) -> None:
         expect(fits and numbers.dtype == torch.int32, "each row needs an int32 start", numbers)
 
 
-def _positions(cache: torch.Tensor, starts: torch.Tensor, length: int) -> torch.Tensor:
-    """Looking at the starts on a GPU would wait for it, so there they are moved into range."""
-    last = cache.shape[2] - length
-    inside = starts.clamp(0, last)
-    if last < 0 or (starts.is_cpu and not torch.equal(starts, inside)):
+def _rows_on_cpu(
+    cache: torch.Tensor, starts: torch.Tensor, slots: torch.Tensor, length: int
+) -> list[tuple[int, int]]:
+    """Each row's slot and start, which must be in range."""
+    rows, (count, _, positions, _) = (
+        list(zip(slots.tolist(), starts.tolist(), strict=True)),
+        cache.shape,
+    )
+    if not all(0 <= slot < count and 0 <= start <= positions - length for slot, start in rows):
         raise ArgumentError(
-            f"{length} positions from {starts.tolist()} on do not fit a cache of {cache.shape[2]}"
+            f"{length} positions from {starts.tolist()} on do not fit a cache of {positions}, or "
+            f"it lacks one of the slots {slots.tolist()}"
         )
-    return inside[:, None] + torch.arange(length, device=cache.device)
+    return rows
+
+
+def _rows_on_gpu(
+    cache: torch.Tensor, starts: torch.Tensor, slots: torch.Tensor, length: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The slots, and each token's position. A check would wait, so they are moved into range."""
+    if (last := cache.shape[2] - length) < 0:
+        raise ArgumentError(f"{length} positions do not fit a cache of {cache.shape[2]}")
+    tokens = torch.arange(length, device=cache.device)
+    return slots.clamp(0, len(cache) - 1), starts.clamp(0, last)[:, None] + tokens
 
 
 def _write_rule(cache: Spec, update: Spec, starts: Spec, slots: Spec | None) -> Spec:
@@ -48,9 +63,14 @@ def _write(
 ) -> torch.Tensor:
     listed = None if slots is None else spec_of(slots)
     _write_rule(spec_of(cache), spec_of(update), spec_of(starts), listed)
-    rows = torch.arange(len(cache), device=cache.device) if slots is None else slots
-    places = in_range(rows, len(cache))[:, None], _positions(cache, starts, update.shape[2])
-    cache.transpose(1, 2)[places] = update.detach().transpose(1, 2)
+    slots = torch.arange(len(cache), device=cache.device) if slots is None else slots
+    update, length = update.detach(), update.shape[2]
+    if cache.is_cpu:
+        for row, (slot, start) in enumerate(_rows_on_cpu(cache, starts, slots, length)):
+            cache[slot, :, start : start + length] = update[row]
+    else:
+        slots, positions = _rows_on_gpu(cache, starts, slots, length)
+        cache.transpose(1, 2)[slots[:, None], positions] = update.transpose(1, 2)
     return cache
 
 
@@ -98,25 +118,31 @@ def _recall(
     window: int | None,
     cap: float | None,
 ) -> torch.Tensor:
-    def attend(q: torch.Tensor, held: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
-        """`ages` [batch, queries, keys] say how far each key lies before each query."""
+    def attend(q: torch.Tensor, held: torch.Tensor, ages: torch.Tensor | None) -> torch.Tensor:
+        """`ages` [batch, 1, queries, keys] say how far each key lies before each query."""
         k, v = held.to(working_dtype(q.dtype)).chunk(2, 1)
-        grouped = (q.to(k.dtype) * scale).reshape(*k.shape[:2], -1, k.shape[3])
-        scores = (grouped @ k.mT).view(*q.shape[:3], -1)
+        grouped = q.to(k.dtype).reshape(*k.shape[:2], -1, k.shape[3])
+        if ages is None:
+            return scaled_dot_product_attention(grouped, k, v, scale=scale).reshape(q.shape)
+        scores = (grouped * scale @ k.mT).view(*q.shape[:3], -1)
         scores = cap * (scores / cap).tanh() if cap else scores
-        scores = scores if slopes is None else scores - slopes[:, None, None] * ages[:, None]
+        scores = scores if slopes is None else scores - slopes[:, None, None] * ages
         hidden = (ages < 0) | (ages >= window) if window else ages < 0
-        weights = scores.masked_fill_(hidden[:, None], -torch.inf).softmax(-1)
-        return (weights.view(*grouped.shape[:3], -1) @ v).view(q.shape).to(q.dtype)
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        return (weights.view(*grouped.shape[:3], -1) @ v).view(q.shape)
 
-    own, slots = _positions(cache, starts, q.shape[2]), in_range(slots, len(cache))
-    if not cache.is_cpu:  # where the rows' lengths cannot be looked at
-        ages = own[:, :, None] - torch.arange(cache.shape[2], device=cache.device)
-        return attend(q, cache[slots].where(ages[:, None, -1, :, None] >= 0, 0), ages)
-    y = torch.empty_like(q)
-    for row, (slot, start) in enumerate(zip(slots.tolist(), starts.tolist(), strict=True)):
-        first, end = max(0, start + 1 - (window or start + 1)), start + q.shape[2]
-        ages = own[row, None, :, None] - torch.arange(first, end)
+    length = q.shape[2]
+    ages: torch.Tensor | None
+    if not cache.is_cpu:
+        slots, own = _rows_on_gpu(cache, starts, slots, length)
+        ages = own[:, None, :, None] - torch.arange(cache.shape[2], device=cache.device)
+        return attend(q, cache[slots].where(ages[:, :, -1, :, None] >= 0, 0), ages).to(q.dtype)
+    y, plain = torch.empty_like(q), length == 1 and not cap and slopes is None
+    for row, (slot, start) in enumerate(_rows_on_cpu(cache, starts, slots, length)):
+        first, end = max(0, start + 1 - (window or start + 1)), start + length
+        ages = (
+            None if plain else torch.arange(start, end).view(1, 1, -1, 1) - torch.arange(first, end)
+        )
         y[row] = attend(q[row, None], cache[slot, None, :, first:end], ages)
     return y
 

@@ -36,6 +36,15 @@ def _view_rule(x: Spec, *, shape: tuple[Length | None, ...]) -> Spec:
     return Spec(x.dtype, tuple(lengths))
 
 
+def _view(x: torch.Tensor, *, shape: tuple[int | None, ...]) -> torch.Tensor:
+    """The rule takes longer than the view, so it is asked only to explain a failure."""
+    try:
+        return x.reshape([x.shape[axis] if n is None else n for axis, n in enumerate(shape)])
+    except (IndexError, RuntimeError):
+        _view_rule(spec_of(x), shape=shape)
+        raise
+
+
 def _permute_rule(x: Spec, *, axes: tuple[int, ...]) -> Spec:
     expect(sorted(axes) == list(range(len(x.shape))), f"{list(axes)} must order all axes", x)
     return Spec(x.dtype, tuple(x.shape[axis] for axis in axes))
@@ -101,7 +110,7 @@ define(
     Op(
         name="view",
         rule=_view_rule,
-        compute=lambda x, *, shape: x.reshape(_view_rule(spec_of(x), shape=shape).shape),
+        compute=_view,
         mixes=[every_axis],
         samples=lambda draw: [
             sample(draw(N, 4, 6), shape=(None, 2, -1)),
