@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from glulam.backends.cpu_weights import for_single_tokens
 from glulam.backends.program import Description, Program, Step
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port
@@ -72,8 +71,11 @@ class Interpreter(Program):
 
     def _schedule(self) -> list[Call]:
         calls = [Call.in_torch(node) for node in self.graph.nodes if node.is_computed]
-        generates = any(node.op == "recall" for node in self.graph.nodes)
-        return list(map(_decoding_once, calls)) if generates else calls
+        if any(node.op == "recall" for node in self.graph.nodes):
+            for index, call in enumerate(calls):
+                if (node := call.nodes[0]).op == "linear":
+                    calls[index] = call._replace(function=for_single_tokens(node, call.function))
+        return calls
 
     def device(self) -> torch.device | None:
         return next((x.device for x in self._state.values()), None)
@@ -104,33 +106,17 @@ class Interpreter(Program):
             values[_SETTING] = device, self.graph.axes({k: x.shape for k, x in inputs.items()})
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             for call, spent in zip(self._calls, self._spent, strict=True):
-                result = call.function(*(values[x] for x in call.inputs))
-                several = len(call.outputs) > 1
-                values.update(zip(call.outputs, result if several else [result], strict=True))
+                result = call.function(*[values[x] for x in call.inputs])
+                if len(call.outputs) > 1:
+                    values.update(zip(call.outputs, result, strict=True))
+                else:
+                    values[call.outputs[0]] = result
                 for node in spent:
                     del values[node]
             results = _owned({k: values[node] for k, node in self.graph.outputs.items()}, given)
             if outputs is None:
                 return results
             return {name: outputs[name].copy_(y) for name, y in results.items()}
-
-
-def _decoding_once(call: Call) -> Call:
-    """On a CPU, decoding a weight takes many times as long as one token's product with it.
-
-    So a decoder keeps its quantized weights in float32 too.
-    """
-    node = call.nodes[0]
-    format, (_, weight, *_) = node.attrs.get("weight_format"), (*node.inputs, None, None)
-    if not (format and weight and weight.op == "constant"):
-        return call
-    remembered = functools.cache(format.decode)
-
-    def decode(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        return (remembered if codes.is_cpu else format.decode)(codes, scale)
-
-    stand_in = SimpleNamespace(decode=decode)
-    return call._replace(function=partial(call.function, weight_format=stand_in))
 
 
 def _owned(results: dict[str, torch.Tensor], given: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
