@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from glulam import _lazy
 from glulam.checkpoint.decoders import register_family
 from glulam.checkpoint.hub import HubUnreachableError
-from glulam.checkpoint.load import load_mlp, load_model
+from glulam.checkpoint.load import load_mlp, load_model, read_as
 from glulam.checkpoint.save import save_checkpoint
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ __all__ = [
     "accelerate",
     "load_mlp",
     "load_model",
+    "read_as",
     "register_family",
     "save_checkpoint",
 ]

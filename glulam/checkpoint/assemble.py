@@ -71,13 +71,16 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def refuse_unclaimed(names: Collection[str]) -> None:
+def listed(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
+
+
+def refuse_unclaimed(names: Collection[str], holder: str = "it") -> None:
     """Refuse a checkpoint that holds more than our model would compute with."""
     if names:
-        listed = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
         raise CheckpointError(
-            "it holds tensors that its config does not explain, or that glulam does not "
-            f"implement: {listed}"
+            f"{holder} holds tensors that its config does not explain, or that glulam does not "
+            f"implement: {listed(names)}"
         )
 
 

@@ -21,7 +21,7 @@ def parse_json(name: str, text: bytes, nulls: bool = False) -> Config:
     """A JSON object in any Unicode encoding. A key that is null is left out, unless `nulls`."""
     too_deep = CheckpointError(f"{name} is nested more than {MOST_DEPTH} levels deep")
     try:
-        config = json.loads(text, object_hook=None if nulls else _without_nulls)
+        config = json.loads(text, object_hook=None if nulls else _set_keys)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -37,8 +37,13 @@ def parse_json(name: str, text: bytes, nulls: bool = False) -> Config:
     return config
 
 
-def _without_nulls(config: Config) -> Config:
+def _set_keys(config: Config) -> Config:
     return {key: value for key, value in config.items() if value is not None}
+
+
+def without_nulls(config: Config) -> Config:
+    """A config as `parse_json` gives it by default."""
+    return json.loads(json.dumps(config), object_hook=_set_keys)
 
 
 def section(config: Config, key: str) -> Config:

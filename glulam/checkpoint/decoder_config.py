@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-
 import torch
 
 from glulam.checkpoint.config import (
@@ -13,13 +11,12 @@ from glulam.checkpoint.config import (
     describing,
     flag_in,
     number_in,
-    parse_json,
     section,
     size_in,
+    without_nulls,
 )
 from glulam.checkpoint.decoders import SIZES, Decoder, decoder_of
 from glulam.checkpoint.families import FAMILIES, text_config
-from glulam.checkpoint.files import CONFIG
 from glulam.errors import CheckpointError
 from glulam.models.llama import LLaMAConfig, LLaMADecoderLayer
 
@@ -33,6 +30,9 @@ _NULL_IS_NONE = (
     "sliding_window",
 )
 """For these, null does not stand for the family's default."""
+
+_OUTER = "model_type", "eos_token_id", "tie_word_embeddings"
+"""A multimodal model's own values of these come before those of its `text_config`."""
 
 _FIXED: Config = {
     "add_cross_attention": False,
@@ -54,10 +54,10 @@ def refuse_others(config: Config, fixed: Config) -> None:
 def settings_of(config: Config) -> Config:
     """The text model's settings with its family's defaults, from a config that has its nulls.
 
-    `SIZES` are there under Llama's keys. A multimodal model keeps its own `model_type` and ends.
+    `SIZES` are there under Llama's keys.
     """
-    decoder, plain = decoder_of(config), parse_json(CONFIG, json.dumps(config).encode())
-    given = text_config(plain) | {k: plain[k] for k in ("model_type", "eos_token_id") if k in plain}
+    decoder, plain = decoder_of(config), without_nulls(config)
+    given = text_config(plain) | {k: plain[k] for k in _OUTER if k in plain}
     refuse_others(given, _FIXED | decoder.fixed)
     if decoder_of(text_config(plain)).architecture != decoder.architecture:
         raise CheckpointError(f"text_config is not that of a {config['model_type']} model")

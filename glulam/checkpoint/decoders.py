@@ -10,7 +10,7 @@ import torch
 
 from glulam.checkpoint.config import MOST_LAYERS, Config, flag_in, number_in, size_in
 from glulam.checkpoint.families import FAMILIES
-from glulam.errors import ArgumentError, CheckpointError, unknown
+from glulam.errors import ArgumentError, CheckpointError, unknown, whole_number
 
 SIZES = (
     "vocab_size",
@@ -73,9 +73,13 @@ def _always(config: Config, layer: int) -> bool:
     return "sliding_window" in config
 
 
+def _is_windowed(config: Config) -> bool:
+    return flag_in(config, "use_sliding_window") and "sliding_window" in config
+
+
 def _qwen_slides(config: Config, layer: int) -> bool:
-    windowed = flag_in(config, "use_sliding_window") and "sliding_window" in config
-    return windowed and layer >= config["max_window_layers"]
+    first = whole_number("max_window_layers", config["max_window_layers"], least=0)
+    return _is_windowed(config) and layer >= first
 
 
 def _gemma(config: Config) -> Config:
@@ -135,8 +139,7 @@ def _smollm3_attention(config: Config, layer: int) -> Config:
 
 
 def _smollm3_slides(config: Config, layer: int) -> bool:
-    windowed = flag_in(config, "use_sliding_window") and "sliding_window" in config
-    return windowed and not _smollm3_rotates(config, layer)
+    return _is_windowed(config) and not _smollm3_rotates(config, layer)
 
 
 def _glm(config: Config) -> Config:
@@ -320,10 +323,10 @@ def register_family(model_type: str, *, like: str) -> None:
         raise ArgumentError(f"model_type must be the name in a config, not {model_type!r}")
     if not isinstance(like, str) or like not in FAMILIES:
         raise unknown("family", like, FAMILIES)
-    rows = FAMILIES[like], replace(DECODERS[like], is_registered=True) if like in DECODERS else None
-    known = FAMILIES.get(model_type, rows[0]), DECODERS.get(model_type, rows[1])
-    if known != rows:
+    decoder = replace(DECODERS[like], is_registered=True) if like in DECODERS else None
+    known = FAMILIES.get(model_type), DECODERS.get(model_type)
+    if model_type in FAMILIES and known != (FAMILIES[like], decoder):
         raise ArgumentError(f"{model_type} is a family already")
-    FAMILIES[model_type] = rows[0]
-    if rows[1]:
-        DECODERS[model_type] = rows[1]
+    FAMILIES[model_type] = FAMILIES[like]
+    if decoder:
+        DECODERS[model_type] = decoder

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from glulam.checkpoint.assemble import listed, refuse_unclaimed
 from glulam.checkpoint.config import Config, section
 from glulam.errors import CheckpointError
 
@@ -157,15 +158,11 @@ FAMILIES = {
 
 def refuse_strangers(block: str, names: Collection[str]) -> None:
     """Refuse a block that holds more than our MLP would compute with."""
-    if not names:
-        return
-    listed = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
     if any("experts" in name for name in names):
-        raise CheckpointError(f"{block} is a mixture of experts ({listed}); choose a dense layer")
-    raise CheckpointError(
-        f"{block} holds tensors that its config does not explain, or that glulam does not "
-        f"implement: {listed}"
-    )
+        raise CheckpointError(
+            f"{block} is a mixture of experts ({listed(names)}); choose a dense layer"
+        )
+    refuse_unclaimed(names, block)
 
 
 def text_config(config: Config) -> Config:

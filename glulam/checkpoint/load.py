@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from numbers import Real
+from typing import TypeVar
 
 import torch
 
@@ -12,13 +14,18 @@ from glulam.checkpoint.huggingface import HuggingFaceCheckpoint
 from glulam.checkpoint.huggingface_model import read_files
 from glulam.checkpoint.in_memory import read_module
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
+from glulam.checkpoint.tensorrt_llm_model import Reader, read_decoder
 from glulam.dtypes import DTypeLike, as_float_dtype
-from glulam.errors import ArgumentError, CheckpointError
+from glulam.errors import ArgumentError, CheckpointError, whole_number
 from glulam.layers.arguments import refuse
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
+from glulam.models.config import PretrainedConfig
 from glulam.models.llama import LLaMAForCausalLM
+from glulam.models.pretrained import PretrainedModel
 from glulam.runtime.storage.config import FORMAT as ENGINE_FORMAT
+
+M = TypeVar("M", bound=PretrainedModel)
 
 
 def load_model(
@@ -43,7 +50,35 @@ def load_model(
             )
         return read_module(model, kept, mapping)
     with reading(model, revision) as files:
-        return read_files(files, kept, mapping)
+        read = read_decoder if _is_tensorrt_llm(files.config()) else read_files
+        return read(files, kept, mapping)
+
+
+def read_as(
+    cls: type[M],
+    ckpt_dir: Location,
+    rank: int | None = None,
+    config: PretrainedConfig | None = None,
+) -> M:
+    """One rank of a TensorRT-LLM checkpoint as a `cls`, for `PretrainedModel.from_checkpoint`.
+
+    A `config` takes the place of the checkpoint's, and may ask for another dtype or TP size.
+    """
+    if not isinstance(config, PretrainedConfig | None):
+        raise ArgumentError(f"config must be a PretrainedConfig, not a {type(config).__name__}")
+    if config is not None:
+        _checked(None, config.mapping)
+        refuse("pipeline stages; use tp_size", pp_size=config.mapping.has_pp())
+    if rank is None:
+        rank = config.mapping.rank if config else 0
+    rank = whole_number("rank", rank, least=0)
+    with reading(ckpt_dir) as files:
+        if not _is_tensorrt_llm(settings := files.config(nulls=True)):
+            raise CheckpointError("this is a Hugging Face checkpoint; read it with load_model")
+        reader = Reader(files, settings, cls, rank, config.mapping.tp_size if config else None)
+        config = copy.copy(config) if config else reader.config()
+        config.set_rank(rank)
+        return reader.read(config)
 
 
 def load_mlp(

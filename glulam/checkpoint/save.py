@@ -1,10 +1,10 @@
-"""`save_checkpoint`: MLPs as a TensorRT-LLM checkpoint, at any TP size."""
+"""`save_checkpoint`: a whole model, or MLPs, as a TensorRT-LLM checkpoint, at any TP size."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,17 +13,24 @@ from typing import Any
 import torch
 
 from glulam import logger, safe_folder
-from glulam.checkpoint.config import MOST_RANKS, Config, as_size, parse_json
+from glulam.checkpoint.config import MOST_RANKS, Config, as_size, parse_json, section
 from glulam.checkpoint.files import CONFIG, Files, Location, naming, reading
 from glulam.checkpoint.load import open_checkpoint
-from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint, is_ours
+from glulam.checkpoint.model_config import model_config
+from glulam.checkpoint.quantized import patterns_in
+from glulam.checkpoint.ranks import TOKENIZER, is_our_model, is_ours
+from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
+from glulam.checkpoint.tensorrt_llm_model import read_decoder, refuse_other_classes
 from glulam.checkpoint.tensors import read_header
-from glulam.checkpoint.writing import config_of, encoded, write_rank
+from glulam.checkpoint.text import TOKENIZER_FILES
+from glulam.checkpoint.writing import Part, config_of, encoded, write_rank
 from glulam.distributed import job, mpi
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
+from glulam.models.pretrained import PretrainedModel
 from glulam.transforms.copying import copied, layers_with
+from glulam.transforms.shard import shard
 
 _is_rank_file = safe_folder.ranks_from(0, "safetensors")
 
@@ -31,12 +38,13 @@ _is_rank_file = safe_folder.ranks_from(0, "safetensors")
 def save_checkpoint(
     model: torch.nn.Module | list[MLP] | Location, folder: Location, tp_size: int | None = None
 ) -> None:
-    """Write the MLPs of `model` to `folder`, as config.json and one rank<N>.safetensors a rank.
+    """Write `model` to `folder`, as config.json and one rank<N>.safetensors a rank.
 
-    `model` is a module, a list of MLPs, or a checkpoint that `load_mlp` reads, which converts or
-    re-shards it. Whole MLPs are divided among `tp_size` ranks. Given one rank's parts, it writes
-    that rank's file, so every rank must call it. Nothing but the MLPs is written. The folder
-    changes in one step, so a save that fails or is killed leaves what was there.
+    A `PretrainedModel` is written whole, with its tokenizer's files, and so is a checkpoint that
+    was saved from one. Of any other module, list of MLPs, or checkpoint that `load_mlp` reads, only
+    the MLPs are written. What is whole is divided among `tp_size` ranks. Given one rank's part, it
+    writes that rank's file, so every rank must call it. The folder changes in one step, so a save
+    that fails or is killed leaves what was there.
     """
     target = Path(folder).expanduser()
     with _explained(target):
@@ -47,21 +55,36 @@ def save_checkpoint(
     if isinstance(model, str | os.PathLike):
         _convert(model, target, ranks)
         return
-    mlps = _mlps_of(model)
-    config = config_of(mlps)
-    if mlps[0].tp_size == 1:
-        config["mapping"] |= {"world_size": size, "tp_size": size}
+    part = model if isinstance(model, PretrainedModel) else _mlps_of(model)
+    shards = part.config.mapping.tp_size if isinstance(part, PretrainedModel) else part[0].tp_size
+    config = _config(part, size if shards == 1 else shards)
+    if shards == 1:
         with _staging(target) as stage:
             for rank in ranks:
-                _write(stage, rank.rank, [_part(x, rank) if size > 1 else x for x in mlps], config)
-            _replace(stage, config)
-    elif tp_size not in (None, mlps[0].tp_size):
+                _write(stage, rank.rank, _divided(part, rank) if size > 1 else part, config)
+            _replace(stage, config, part)
+    elif tp_size not in (None, shards):
+        subject = "these MLPs are" if isinstance(part, list) else "this model is"
         raise ArgumentError(
-            f"these MLPs are one of {mlps[0].tp_size} shards, not of tp_size={tp_size}; "
+            f"{subject} one of {shards} shards, not of tp_size={tp_size}; "
             "save them as they are, then pass that folder as the model"
         )
     else:
-        _save_own_part(target, mlps, config)
+        _save_own_part(target, part, config)
+
+
+def _config(part: Part, tp_size: int) -> Config:
+    if isinstance(part, PretrainedModel):
+        return model_config(part, tp_size)
+    config = config_of(part)
+    config["mapping"] |= {"world_size": tp_size, "tp_size": tp_size}
+    return config
+
+
+def _divided(whole: Part, rank: Mapping) -> Part:
+    if isinstance(whole, PretrainedModel):
+        return shard(whole, rank)
+    return [_part(mlp, rank) for mlp in whole]
 
 
 def _part(mlp: MLP, rank: Mapping) -> MLP:
@@ -75,16 +98,29 @@ def _convert(model: Location, target: Path, ranks: list[Mapping]) -> None:
     if Path(model).expanduser().resolve() == target.resolve():
         raise ArgumentError(f"{target} cannot be written while it is read; choose another folder")
     with reading(model) as files:
-        open_checkpoint(files)  # so that a refusal leaves no empty folder
+        _parts(files)  # so that a refusal leaves no empty folder
     with _staging(target) as stage:
         with reading(model) as files:
-            source = open_checkpoint(files)
+            read, loses_tensors = _parts(files)
             for rank in ranks:
-                mlps = [source.read(layer, None, rank) for layer in range(source.layers)]
-                _write(stage, rank.rank, mlps, config := config_of(mlps))
-        _replace(stage, config)
-    if isinstance(source, TensorRTLLMCheckpoint) and not source.is_ours:
+                part = read(rank)
+                _write(stage, rank.rank, part, config := _config(part, len(ranks)))
+        _replace(stage, config, part)
+    if loses_tensors:
         logger.warning("%s has the MLPs of %s, and none of its other tensors", target, model)
+
+
+def _parts(files: Files) -> tuple[Callable[[Mapping], Part], bool]:
+    """What reads a rank's part, and whether that is less than a TensorRT-LLM folder holds."""
+    if is_our_model(config := files.config()):
+        refuse_other_classes(config)
+        return partial(read_decoder, files, None), False
+    source = open_checkpoint(files)
+
+    def read(rank: Mapping) -> Part:
+        return [source.read(layer, None, rank) for layer in range(source.layers)]
+
+    return read, isinstance(source, TensorRTLLMCheckpoint) and not source.is_ours
 
 
 def _mlps_of(model: Any) -> list[MLP]:
@@ -108,10 +144,13 @@ def _mlps_of(model: Any) -> list[MLP]:
     return mlps
 
 
-def _save_own_part(target: Path, mlps: list[MLP], config: Config) -> None:
-    group = tuple(mlps[0].tp_group or ())
+def _save_own_part(target: Path, part: Part, config: Config) -> None:
+    mappings: list[Mapping | None]
+    if isinstance(part, PretrainedModel):
+        group, mappings = tuple(part.config.mapping.tp_group), [part.config.mapping]
+    else:
+        group, mappings = tuple(part[0].tp_group or ()), [mlp.proj.mapping for mlp in part]
     live = job.launched() and mpi.mpi_rank() in group and max(group) < mpi.mpi_world_size()
-    mappings = [mlp.proj.mapping for mlp in mlps]
     if not (any(mappings) or live):
         raise ArgumentError("cannot tell which rank these shards are for; make them with shard()")
     ranks = {x.tp_rank for x in mappings if x} or {group.index(mpi.mpi_rank())}
@@ -120,15 +159,15 @@ def _save_own_part(target: Path, mlps: list[MLP], config: Config) -> None:
             f"these MLPs are parts for the ranks {sorted(ranks)}; save each rank's in its own call"
         )
     if live:
-        _save_together(target, ranks.pop(), mlps, config, group)
+        _save_together(target, ranks.pop(), part, config, group)
         return
     with _staging(target) as stage:
-        _write(stage, ranks.pop(), mlps, config)
-        _add(stage, config)
+        _write(stage, ranks.pop(), part, config)
+        _add(stage, config, part)
 
 
 def _save_together(
-    target: Path, rank: int, mlps: list[MLP], config: Config, group: tuple[int, ...]
+    target: Path, rank: int, part: Part, config: Config, group: tuple[int, ...]
 ) -> None:
     """Ranks that see the same folder write into the stage of the first of them.
 
@@ -152,9 +191,9 @@ def _save_together(
         stage = seen[min(seen)]
         places = together(lambda: (rank, stage.name))
         writes = places.index(places[me]) == me  # several processes may bring the same rank
-        together(lambda: _write(stage, rank, mlps, config) if writes else None)
+        together(lambda: _write(stage, rank, part, config) if writes else None)
         publish = _replace if len(dict(places)) == len(group) else _add
-        together(lambda: publish(stage, config) if me in seen else None)
+        together(lambda: publish(stage, config, part) if me in seen else None)
 
 
 @contextmanager
@@ -185,32 +224,46 @@ def _holds_only_mlps(path: Path) -> bool:
     return bool(names) and all(re.match(r"transformer\.layers\.\d+\.mlp\.", x) for x in names)
 
 
-def _write(stage: Path, rank: int, mlps: list[MLP], config: Config) -> None:
+def _write(stage: Path, rank: int, part: Part, config: Config) -> None:
     with _explained(stage.parent):
-        write_rank(stage, rank, mlps, config)
+        write_rank(stage, rank, part, config)
 
 
-def _replace(stage: Path, config: Config) -> None:
-    """Make the ranks in `stage` the folder's only ones.
+def _replace(stage: Path, config: Config, part: Part | None = None) -> None:
+    """Make the ranks in `stage`, and the tokenizer of `part`, the folder's only ones.
 
-    Empty files take the others' places, so that no older rank is read with these if the save is
+    Empty files take the others' places, so that no older one is read with these if the save is
     killed before it has removed them.
     """
     with _explained(stage.parent):
-        written = _rank_files(stage)
+        written, stale = _rank_files(stage) | _write_tokenizer(stage, part), set[str]()
 
         def blank_out_the_others(target: Path) -> None:
             _check_is_ours(target)
-            for name in _rank_files(target) - written:
+            stale.update((_rank_files(target) | _saved_tokenizer(target)) - written)
+            for name in stale:
                 (stage / name).touch()
 
-        def is_stale(name: str) -> bool:
-            return _is_rank_file(name) and name not in written
-
-        safe_folder.publish(stage, encoded(config), is_stale, blank_out_the_others)
+        safe_folder.publish(stage, encoded(config), stale.__contains__, blank_out_the_others)
 
 
-def _add(stage: Path, config: Config) -> None:
+def _write_tokenizer(stage: Path, part: Part | None) -> set[str]:
+    files = part.tokenizer_files if isinstance(part, PretrainedModel) else {}
+    for name, data in files.items():
+        safe_folder.write_file(stage / name, [data])
+    return set(files)
+
+
+def _saved_tokenizer(folder: Path) -> set[str]:
+    """The files that the last save put there, or left empty. Any other is the user's own."""
+    if not (files := Files(folder)).find(CONFIG):
+        return set()
+    listed = patterns_in(section(files.config(), "producer"), TOKENIZER)
+    found = {name: path for name in TOKENIZER_FILES if (path := files.find(name))}
+    return {name for name, path in found.items() if name in listed or not path.stat().st_size}
+
+
+def _add(stage: Path, config: Config, part: Part | None = None) -> None:
     """Add the ranks in `stage` to those of the same checkpoint that were saved before."""
 
     def check(target: Path) -> None:
@@ -220,10 +273,11 @@ def _add(stage: Path, config: Config) -> None:
         if not same or older & _rank_files(stage):
             raise ArgumentError(
                 f"{target} holds a checkpoint, whose other ranks would be mixed with this one; "
-                "choose an empty folder, or save the whole MLPs with tp_size"
+                "choose an empty folder, or save the whole model with tp_size"
             )
 
     with _explained(stage.parent):
+        _write_tokenizer(stage, part)
         safe_folder.publish(stage, encoded(config), lambda name: False, check)
 
 

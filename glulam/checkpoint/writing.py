@@ -1,64 +1,82 @@
-"""The config and the rank files of a TensorRT-LLM checkpoint, from MLPs."""
+"""The config and the rank files of a TensorRT-LLM checkpoint."""
 
 from __future__ import annotations
 
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from glulam._version import __version__
-from glulam.checkpoint.config import Config, parse_json
+from glulam.checkpoint.assemble import holders, own_tensors
+from glulam.checkpoint.config import Config, parse_json, without_nulls
 from glulam.checkpoint.files import CONFIG, Files
-from glulam.checkpoint.tensorrt_llm import (
-    OPTIONS,
-    PRODUCER,
-    TensorRTLLMCheckpoint,
-    algo_of,
-    block_of,
-    names_of,
-    rank_file,
-)
+from glulam.checkpoint.ranks import PRODUCER, algo_of, names_of, rank_file
+from glulam.checkpoint.tensorrt_llm import OPTIONS, TensorRTLLMCheckpoint, block_of
+from glulam.checkpoint.tensorrt_llm_model import Reader
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, CheckpointError, require
 from glulam.layers.mlp import MLP
+from glulam.layers.sharded import ShardedLinear
+from glulam.models.pretrained import PretrainedModel
+
+Part: TypeAlias = list[MLP] | PretrainedModel
+"""What one rank's file holds."""
 
 
-def write_rank(stage: Path, rank: int, mlps: list[MLP], config: Config) -> None:
+def write_rank(stage: Path, rank: int, part: Part, config: Config) -> None:
     """Write one rank's file through to the disk, and make sure that it can be loaded."""
     safetensors = require("safetensors", "writing a checkpoint")
     path = stage / rank_file(rank)
     path.touch()
     mode = path.stat().st_mode  # safetensors would make the file private, whatever the umask
     try:
-        require("safetensors.torch", "writing a checkpoint").save_file(_tensors(mlps), path)
+        require("safetensors.torch", "writing a checkpoint").save_file(_tensors(part), path)
     except safetensors.SafetensorError as error:
         raise OSError(error) from error
     path.chmod(mode)
     with path.open("rb") as file:
         os.fsync(file.fileno())
     try:
-        written = TensorRTLLMCheckpoint(Files(stage), parse_json(CONFIG, encoded(config)))
-        for layer in range(len(mlps)):
-            written.claim_layer(layer, [rank], None)
+        files, settings = Files(stage), parse_json(CONFIG, encoded(config), nulls=True)
+        if isinstance(part, PretrainedModel):
+            reader = Reader(files, settings, type(part), rank)
+            reader.claimed(reader.as_saved(reader.config()), rank)
+        else:
+            written = TensorRTLLMCheckpoint(files, without_nulls(settings))
+            for layer in range(len(part)):
+                written.claim_layer(layer, [rank], None)
     except CheckpointError as error:
         raise ArgumentError(f"nothing was saved, as it could not be loaded: {error}") from error
 
 
-def _tensors(mlps: list[MLP]) -> dict[str, torch.Tensor]:
+def _tensors(part: Part) -> dict[str, torch.Tensor]:
+    layers = holders(part) if isinstance(part, PretrainedModel) else _linears(part)
     tensors, seen = {}, set()
-    for layer, mlp in enumerate(mlps):
-        for name, linear in mlp.named_linears().items():
-            names = names_of(f"{block_of(layer)}.{name}", linear.scheme)
-            for key, data in linear.stored_tensors().items():
-                data = data.flatten() if names[key].endswith("per_channel_scale") else data
-                shared = data.untyped_storage() in seen  # safetensors refuses shared memory
-                seen.add(data.untyped_storage())
-                tensors[names[key]] = data.to("cpu", copy=shared).contiguous()
+    for path, layer in layers.items():
+        names = names_of(path, layer)
+        coded = layer.stored_tensors() if isinstance(layer, ShardedLinear) else {}
+        for key, data in (own_tensors(layer) | coded).items():
+            data = data.flatten() if names[key].endswith("per_channel_scale") else data
+            shared = data.untyped_storage() in seen  # safetensors refuses shared memory
+            seen.add(data.untyped_storage())
+            tensors[names[key]] = data.detach().to("cpu", copy=shared).contiguous()
     return tensors
+
+
+def _linears(mlps: list[MLP]) -> dict[str, Any]:
+    return {
+        f"{block_of(layer)}.{name}": linear
+        for layer, mlp in enumerate(mlps)
+        for name, linear in mlp.named_linears().items()
+    }
+
+
+def producer() -> Config:
+    return {"name": PRODUCER, "version": __version__}
 
 
 def encoded(config: Config) -> bytes:
@@ -67,7 +85,7 @@ def encoded(config: Config) -> bytes:
 
 def _number(value: Any) -> Any:
     if not isinstance(value, np.generic | np.ndarray | torch.Tensor):
-        raise ArgumentError(f"{CONFIG} cannot hold {value!r:.80}; give the activation numbers")
+        raise ArgumentError(f"{CONFIG} cannot hold {value!r:.80}; give numbers, names or lists")
     return value.tolist()
 
 
@@ -82,11 +100,7 @@ def config_of(mlps: list[MLP]) -> Config:
                     f"a checkpoint has one {key}, but layer 0 has {shared[key]} and "
                     f"layer {layer} has {value}; save them apart"
                 )
-    schemes = {
-        f"{block_of(layer)}.{name}": linear.scheme
-        for layer, mlp in enumerate(mlps)
-        for name, linear in mlp.named_linears().items()
-    }
+    schemes = {path: linear.scheme for path, linear in _linears(mlps).items()}
     used = {scheme.name: scheme for scheme in schemes.values() if scheme}
     if len(used) > 1:
         raise ArgumentError(
@@ -94,7 +108,7 @@ def config_of(mlps: list[MLP]) -> Config:
         )
     excluded = [path for path, scheme in schemes.items() if used and scheme is None]
     return {
-        "producer": {"name": PRODUCER, "version": __version__},
+        "producer": producer(),
         **shared,
         "num_hidden_layers": len(mlps),
         "quantization": {

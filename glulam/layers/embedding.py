@@ -54,8 +54,12 @@ class Embedding(Module):
         self.weight = Parameter(shape=shape, dtype=as_float_dtype(dtype))
 
     @property
+    def _whole(self) -> tuple[int, int]:
+        return self.num_embeddings, self.embedding_dim
+
+    @property
     def _split(self) -> Split:
-        return Split((self.num_embeddings, self.embedding_dim)[self.sharding_dim], self.tp_size)
+        return Split(self._whole[self._axis], self.tp_size)
 
     @property
     def _axis(self) -> int:

@@ -1,0 +1,132 @@
+"""What MLPs and whole models share of a TensorRT-LLM checkpoint: its rank files and their names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from glulam.checkpoint.assemble import claim, fill, fill_from_whole, own_tensors
+from glulam.checkpoint.config import MOST_RANKS, Config, section, size_in
+from glulam.checkpoint.files import Files
+from glulam.checkpoint.quantized import Quantization, patterns_in
+from glulam.checkpoint.tensors import Stored, read_header
+from glulam.dtypes import FP8
+from glulam.errors import ArgumentError, CheckpointError
+from glulam.layers.sharded import WEIGHT_SCALE, ShardedLinear
+from glulam.layers.weights import Stacked
+from glulam.mapping import Mapping
+from glulam.quantization.schemes import SCHEMES, Scheme
+
+PRODUCER = "glulam"
+MODEL, MLPS, TOKENIZER = "model", "mlps", "tokenizer_files"
+"""The keys that a whole model adds to the config's `producer`: its class, the settings of its MLPs
+if `load_mlp` can make those, and the files that were saved with it."""
+
+
+def algo_of(scheme: Scheme) -> str:
+    """A scheme's `quant_algo`. One that TensorRT-LLM lacks goes by its own name."""
+    return str(scheme.algo or scheme.name.upper())
+
+
+def is_ours(config: Config) -> bool:
+    """Whether `save_checkpoint` wrote this config."""
+    return isinstance(config.get("producer"), dict) and config["producer"].get("name") == PRODUCER
+
+
+def is_our_model(config: Config) -> bool:
+    """Whether `save_checkpoint` wrote it for a whole model."""
+    return is_ours(config) and MODEL in config["producer"]
+
+
+def rank_file(rank: int) -> str:
+    return f"rank{rank}.safetensors"
+
+
+def names_of(path: str, layer: torch.nn.Module) -> dict[str, str]:
+    """The names of a layer's tensors, by parameter."""
+    names = {name: f"{path}.{name}".lstrip(".") for name in own_tensors(layer)}
+    scheme = layer.scheme if isinstance(layer, ShardedLinear) else None
+    if scheme and (scheme.weight.rows, scheme.weight.columns) == (1, None):
+        names[WEIGHT_SCALE] = f"{path}.per_channel_scale"
+    return names
+
+
+def quantization_in(config: Config) -> Quantization:
+    settings = section(config, "quantization")
+    algo = settings.get("quant_algo") or "NO_QUANT"
+    if algo == "NO_QUANT":
+        return Quantization()
+    known = {algo_of(scheme): name for name, scheme in reversed(SCHEMES.items())}
+    if not isinstance(algo, str) or algo not in known:
+        raise CheckpointError(
+            f"quant_algo is {algo!r}, which glulam does not read; "
+            f"it reads {', '.join(reversed(known))}"
+        )
+    for key in ("has_zero_point", "pre_quant_scale", "clamp_val"):
+        if settings.get(key):
+            raise CheckpointError(f"{key} is {settings[key]}, which glulam does not implement")
+    return Quantization([("*", known[algo])], patterns_in(settings, "exclude_modules"))
+
+
+class RankFiles:
+    """`tp_size` files for each pipeline stage. One is opened when its header is asked for."""
+
+    def __init__(self, files: Files, config: Config) -> None:
+        sizes = section(config, "mapping")
+        self.tp_size = size_in(sizes, "tp_size", MOST_RANKS) or 1
+        self.pp_size = size_in(sizes, "pp_size", MOST_RANKS) or 1
+        if size_in(sizes, "world_size") not in (None, self.tp_size * self.pp_size):
+            raise CheckpointError(f"world_size must be tp_size times pp_size, not as in {sizes}")
+        self._files, self.is_ours = files, is_ours(config)
+        self._headers: dict[int, dict[str, Stored]] = {}
+
+    def header(self, stage: int, rank: int) -> dict[str, Stored]:
+        if (file := stage * self.tp_size + rank) not in self._headers:
+            self._headers[file] = read_header(self._files.path(rank_file(file)))
+        return self._headers[file]
+
+    def layers_of(self, stage: int, layers: int) -> Sequence[int]:
+        """The layers that a stage holds. Its files number them from 0."""
+        return Mapping(self.pp_size, stage, pp_size=self.pp_size).pp_layers(layers)
+
+    def claim(self, path: str, layer: Any, unclaimed: dict[str, Stored]) -> dict[str, Stored]:
+        """Take the tensors of one rank's `layer` out of those of its file."""
+        names = names_of(path, layer)
+        weight = unclaimed.get(names["weight"]) if isinstance(layer, ShardedLinear) else None
+        if weight and layer.scheme and weight.dtype == torch.int8:
+            turned = weight.shape[::-1] == layer.weight.shape and not self.is_ours
+            if layer.scheme.weight.dtype == FP8:  # older writers had no FP8 in safetensors
+                unclaimed[weight.name] = replace(weight, type_name="F8_E4M3")
+            elif turned and not layer.scheme.activation:
+                raise CheckpointError(
+                    f"{weight.name} is [in, out], as TensorRT-LLM stores W8A16 codes once it has "
+                    "permuted them for its own kernel; quantize the float checkpoint instead"
+                )
+        return claim(layer, names, unclaimed)
+
+
+def fill_from_ranks(
+    path: str, layer: Any, saved: Any, held_by: Callable[[int], dict[str, Stored]], rank: int
+) -> None:
+    """Fill `rank`'s part of a linear or an embedding, which the files divide as `saved` is.
+
+    `held_by` gives the tensors of one of the files' ranks, and is asked only for those needed.
+    """
+    names = names_of(path, layer)
+    if (layer._split, layer._axis) == (saved._split, saved._axis):
+        fill(layer, held_by(rank if saved.tp_size > 1 else 0), names)
+        return
+    try:
+        whole = saved.join_ranks([held_by(each) for each in range(saved.tp_size)])
+    except ArgumentError as error:
+        raise CheckpointError(f"in {path}, {error}") from error
+    if layer._whole != saved._whole:
+        if path != "lm_head" or len(whole) > 1 or layer._whole[1] != saved._whole[1]:
+            raise CheckpointError(f"{path} has other sizes at this TP size than in the files")
+        extra = max(0, layer._whole[0] - saved._whole[0])  # rows that only pad the vocabulary
+        zeros = torch.zeros(extra, layer._whole[1], dtype=layer.dtype, device="cpu")
+        whole["weight"] = Stacked([whole["weight"], zeros])
+    fill_from_whole(layer, whole, names, rank)
