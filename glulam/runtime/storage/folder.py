@@ -23,6 +23,12 @@ def explained(action: str, folder: PathLike) -> AbstractContextManager[None]:
     return safe_folder.explained(EngineError, f"{action} the engine in {folder}")
 
 
+def is_engine(folder: Path) -> bool:
+    """As against a checkpoint's folder, which has a config.json too."""
+    config = current(folder, CONFIG)
+    return any(folder.glob("rank*.engine")) or (config.is_file() and is_ours(config.read_bytes()))
+
+
 def read_config(folder: PathLike) -> EngineConfig:
     """The checked config of an engine folder. No rank's file is read."""
     path = current(Path(folder), CONFIG)
@@ -34,6 +40,15 @@ def read_config(folder: PathLike) -> EngineConfig:
         if (size := path.stat().st_size) > MOST_BYTES:
             raise EngineError(f"{path} has {size:,} bytes, and the limit is {MOST_BYTES:,}")
         return EngineConfig.decode(path.read_bytes(), str(path))
+
+
+def tokenizer_in(folder: Path) -> set[str]:
+    """The names of the tokenizer's files that were saved with the folder's engine, if any."""
+    try:
+        language = read_config(folder).language
+    except EngineError:
+        return set()
+    return set(language.checksums if language else ())
 
 
 def open_rank(folder: Path, rank: int, record: RankRecord) -> BinaryIO:
