@@ -80,11 +80,11 @@ class Embedding(Module):
 
     def load_whole(self, tensors: Any, rank: int) -> None:
         """Set the weight to `rank`'s part of the whole one, which may still be in a file."""
-        self.weight.adopt(read_part(tensors["weight"], self._split, self._axis, rank, self.dtype))
+        self.weight.adopt(read_part(self, tensors["weight"], rank, self.dtype))
 
     def join_ranks(self, ranks: Sequence[Any]) -> dict[str, Any]:
         """The whole weight, for `load_whole`, from those that each rank holds."""
-        return {"weight": Joined([rank["weight"] for rank in ranks], self._split, self._axis)}
+        return {"weight": Joined(self, [rank["weight"] for rank in ranks])}
 
     def forward(self, x: Value, workspace: Any = None) -> Any:
         check_workspace(workspace)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from glulam.distributed import collectives
-from glulam.distributed.split import Split
 from glulam.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -39,8 +38,7 @@ def take(linear: ShardedLinear, whole: Mapping[str, Any], rank: int) -> None:
         if name in spread:
             source = source[:].repeat_interleave(spread[name], 0)[: linear._split.size]
         if name == "weight" and not isinstance(source, torch.Tensor):
-            dtype = None if linear.scheme else linear.weight.dtype
-            mine = read_part(source, linear._split, linear._axis, rank, dtype)
+            mine = read_part(linear, source, rank, None if linear.scheme else linear.weight.dtype)
         elif name in blocks:
             mine = linear._split.take(source, linear._axis, rank, blocks[name], part.padding)
         else:
@@ -57,16 +55,13 @@ def _runs(places: torch.Tensor, period: int) -> list[tuple[int, int]]:
     return [(int(places[at]), end - at) for at, end in itertools.pairwise(edges)]
 
 
-def read_part(
-    source: Any, split: Split, axis: int, rank: int, dtype: torch.dtype | None
-) -> torch.Tensor:
-    """`rank`'s part of a matrix in a file, read a few rows at a time, in `dtype` or as it is.
+def read_part(layer: Any, source: Any, rank: int, dtype: torch.dtype | None) -> torch.Tensor:
+    """`rank`'s part of a weight in a file, read a few rows at a time, in `dtype` or as it is.
 
     Buffers as large as a part would double peak memory: the allocator keeps those that are freed.
     """
-    shape = [source.shape[0], source.shape[1]]
-    shape[axis] = split.local_size
-    part = source[0:0, 0:0].new_zeros(shape, dtype=dtype)
+    split, axis = layer._split, layer._axis
+    part = source[0:0, 0:0].new_zeros(layer.weight.shape, dtype=dtype)
     step = max(1, _CHUNK // part.shape[1])
     for at, first, length in filter(lambda run: run.length, split.runs(rank)):
         target = part.narrow(axis, at, length)
@@ -83,7 +78,7 @@ def join(linear: ShardedLinear, ranks: Sequence[Mapping[str, Any]]) -> dict[str,
     blocks = _blocks(linear) if linear.tp_size > 1 else {}
     for name, first in ranks[0].items():
         if name == "weight" and not isinstance(first, torch.Tensor):
-            whole[name] = Joined([rank[name] for rank in ranks], linear._split, linear._axis)
+            whole[name] = Joined(linear, [rank[name] for rank in ranks])
             continue
         parts = [rank[name][:] for rank in ranks]
         whole[name] = parts[0]
@@ -100,9 +95,9 @@ def join(linear: ShardedLinear, ranks: Sequence[Mapping[str, Any]]) -> dict[str,
 class Joined:
     """A weight that is spread over the ranks' files, and is sliced as if it were whole."""
 
-    def __init__(self, pieces: list[Any], split: Split, axis: int) -> None:
-        self._pieces, self._axis, self._local = pieces, axis, split.local_size
-        self.shape = tuple(split.size if a == axis else pieces[0].shape[a] for a in (0, 1))
+    def __init__(self, layer: Any, pieces: list[Any]) -> None:
+        split, self.shape = layer._split, layer._whole
+        self._pieces, self._axis, self._local = pieces, layer._axis, split.local_size
         places = torch.arange(split.ranks * split.local_size, device="cpu")
         self._places = split.join(places.chunk(split.ranks), 0)
 

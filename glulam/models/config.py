@@ -130,7 +130,9 @@ class PretrainedConfig:
             quantization = QuantConfig.from_dict(quantization or {})
         self.quantization = quantization
         self.use_parallel_embedding = use_parallel_embedding
-        self.embedding_sharding_dim = embedding_sharding_dim
+        self.embedding_sharding_dim = whole_number(
+            "embedding_sharding_dim", embedding_sharding_dim, 1, 0
+        )
         self.runtime_defaults, self.eos_token_id = runtime_defaults, eos_token_id
         self.model_type = model_type
         for name in (name for name in others if callable(getattr(PretrainedConfig, name, None))):
