@@ -55,6 +55,18 @@ def test_auto_passes_over_tensorrt_for_a_dtype_that_the_gpu_lacks(
     assert glulam.build(layer).backend == "triton"
 
 
+@needs_rtx
+def test_on_hopper_fastest_is_triton_and_auto_says_so_once(pretend, monkeypatch, caplog):
+    pretend(9, 0)
+    assert choice.choose_backend("fastest") == "triton"
+    monkeypatch.setattr(choice, "runs_here", lambda: True)
+    choice._say_that_triton_is_faster.cache_clear()
+    assert [choice.choose_backend("auto") for _ in "12"] == ["tensorrt"] * 2
+    assert caplog.text.count('backend="fastest"') == 1
+    pretend(8, 9)
+    assert choice.choose_backend("fastest") == "tensorrt"
+
+
 @pytest.mark.gpu
 def test_auto_keeps_tensorrt_for_all_else(monkeypatch):
     assert glulam.build(mlp(scheme="fp8_rowwise")).backend == "tensorrt"
