@@ -54,8 +54,12 @@ class Embedding(Module):
         self.weight = Parameter(shape=shape, dtype=as_float_dtype(dtype))
 
     @property
+    def _whole(self) -> tuple[int, int]:
+        return self.num_embeddings, self.embedding_dim
+
+    @property
     def _split(self) -> Split:
-        return Split((self.num_embeddings, self.embedding_dim)[self.sharding_dim], self.tp_size)
+        return Split(self._whole[self._axis], self.tp_size)
 
     @property
     def _axis(self) -> int:
@@ -76,11 +80,11 @@ class Embedding(Module):
 
     def load_whole(self, tensors: Any, rank: int) -> None:
         """Set the weight to `rank`'s part of the whole one, which may still be in a file."""
-        self.weight.adopt(read_part(tensors["weight"], self._split, self._axis, rank, self.dtype))
+        self.weight.adopt(read_part(self, tensors["weight"], rank, self.dtype))
 
     def join_ranks(self, ranks: Sequence[Any]) -> dict[str, Any]:
         """The whole weight, for `load_whole`, from those that each rank holds."""
-        return {"weight": Joined([rank["weight"] for rank in ranks], self._split, self._axis)}
+        return {"weight": Joined(self, [rank["weight"] for rank in ranks])}
 
     def forward(self, x: Value, workspace: Any = None) -> Any:
         check_workspace(workspace)
