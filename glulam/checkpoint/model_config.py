@@ -14,7 +14,6 @@ from glulam.checkpoint.files import CONFIG
 from glulam.checkpoint.likeness import first_change
 from glulam.checkpoint.ranks import MLPS, MODEL, TOKENIZER
 from glulam.checkpoint.tensorrt_llm_model import class_name, empty
-from glulam.checkpoint.text import TOKENIZER_FILES
 from glulam.checkpoint.writing import config_of, encoded, producer
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
@@ -24,6 +23,7 @@ from glulam.mapping import Mapping
 from glulam.models.pretrained import PretrainedModel
 from glulam.parameter import QuantizedWeight
 from glulam.quantization.schemes import Scheme
+from glulam.runtime.storage.language import TOKENIZER_FILES
 
 
 def model_config(model: PretrainedModel, tp_size: int) -> Config:

@@ -22,13 +22,13 @@ from glulam.checkpoint.ranks import TOKENIZER, is_our_model, is_ours
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.checkpoint.tensorrt_llm_model import read_decoder, refuse_other_classes
 from glulam.checkpoint.tensors import read_header
-from glulam.checkpoint.text import TOKENIZER_FILES
 from glulam.checkpoint.writing import Part, config_of, encoded, write_rank
 from glulam.distributed import job, mpi
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
 from glulam.models.pretrained import PretrainedModel
+from glulam.runtime.storage.language import TOKENIZER_FILES
 from glulam.transforms.copying import copied, layers_with
 from glulam.transforms.shard import shard
 

@@ -7,16 +7,9 @@ from typing import Any
 from glulam.checkpoint.config import Config
 from glulam.checkpoint.files import Files
 from glulam.errors import CheckpointError
+from glulam.runtime.storage.language import SETTINGS, TOKENIZER, VOCABULARIES
 
-_GENERATION, _TOKENIZER = "generation_config.json", "tokenizer.json"
-_SETTINGS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
-_VOCABULARIES = "vocab.json", "merges.txt", "tokenizer.model"
-TOKENIZER_FILES = _TOKENIZER, *_SETTINGS, *_VOCABULARIES
+_GENERATION = "generation_config.json"
 
 
 def tokenizer_files(files: Files) -> dict[str, bytes]:
@@ -25,7 +18,7 @@ def tokenizer_files(files: Files) -> dict[str, bytes]:
     def read(*names: str) -> dict[str, bytes]:
         return {name: data for name in names if files.find(name) and (data := files.read(name))}
 
-    return (read(_TOKENIZER) or read(*_VOCABULARIES)) | read(*_SETTINGS)
+    return (read(TOKENIZER) or read(*VOCABULARIES)) | read(*SETTINGS)
 
 
 def generation_config(files: Files) -> Config:

@@ -15,7 +15,6 @@ from glulam.dtypes import as_dtype, as_float_dtype, as_tensor, dtype_name
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.layers.arguments import refuse
 from glulam.layers.channels import realign
-from glulam.layers.embedding import Embedding
 from glulam.layers.sharded import WEIGHT_SCALE
 from glulam.mapping import Mapping
 from glulam.models.config import PretrainedConfig, QuantConfig, by_row
@@ -69,13 +68,15 @@ class PretrainedModel(Module, metaclass=_Completed):
                 joined = path in (quantization.row_scale_modules or ())
                 linear.allocate_(by_row(scheme) if joined else scheme)
         realign(self)
-        whole = [x for x in self.modules() if isinstance(x, Embedding) and x.tp_size == 1]
+        whole: list[Any] = [
+            x for x in self.modules() if hasattr(x, "sharding_dim") and x.tp_size == 1
+        ]
         for embedding in whole:
             embedding.sharding_dim = config.embedding_sharding_dim
         if config.mapping.world_size > 1:
             self._divide(config.mapping, [] if config.use_parallel_embedding else whole)
 
-    def _divide(self, mapping: Mapping, kept_whole: list[Embedding]) -> None:
+    def _divide(self, mapping: Mapping, kept_whole: list[Any]) -> None:
         parallel = self.config.use_parallel_embedding
         for embedding in kept_whole:
             embedding.mapping = mapping  # which marks it as done

@@ -11,16 +11,14 @@ from glulam import safe_folder
 from glulam.errors import EngineError
 from glulam.runtime.storage.checks import fields, integer, typed
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
+TOKENIZER, VOCABULARIES = "tokenizer.json", ("vocab.json", "merges.txt", "tokenizer.model")
+SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
 )
+TOKENIZER_FILES = TOKENIZER, *SETTINGS, *VOCABULARIES
 
 
 @dataclass(frozen=True)
