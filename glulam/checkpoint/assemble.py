@@ -11,12 +11,21 @@ import torch
 from glulam.checkpoint.tensors import Stored
 from glulam.dtypes import FLOATS, dtype_name
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.layers.embedding import Embedding
-from glulam.layers.sharded import ShardedLinear
 from glulam.parameter import Parameter, Scale
+from glulam.quantization.schemes import Scheme
 
-DIVISIBLE = ShardedLinear, Embedding
-"""The layers that can take a rank's part out of whole tensors, and join the ranks' parts."""
+
+def is_divisible(layer: torch.nn.Module) -> bool:
+    """Whether it can take a rank's part out of whole tensors, and join the ranks' parts."""
+    return hasattr(layer, "load_whole")
+
+
+def is_linear(layer: torch.nn.Module) -> bool:
+    return hasattr(layer, "stored_tensors")
+
+
+def scheme_of(layer: Any) -> Scheme | None:
+    return layer.scheme if is_linear(layer) else None
 
 
 def own_tensors(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -40,7 +49,7 @@ def claim(layer: Any, names: dict[str, str], unclaimed: dict[str, Stored]) -> di
 
     `names` are the tensors' names, by parameter.
     """
-    claimed, scheme = {}, layer.scheme if isinstance(layer, ShardedLinear) else None
+    claimed, scheme = {}, scheme_of(layer)
     for name, parameter in own_tensors(layer).items():
         if names[name] not in unclaimed:
             raise CheckpointError(f"the tensor {names[name]} is missing")
@@ -86,7 +95,7 @@ def refuse_unclaimed(names: Collection[str], holder: str = "it") -> None:
 
 def fill_from_whole(layer: Any, tensors: dict[str, Any], names: dict[str, str], rank: int) -> None:
     """Give `layer` the part of the whole layer's tensors that it holds on `rank`."""
-    if not isinstance(layer, DIVISIBLE):
+    if not is_divisible(layer):
         fill(layer, tensors, names)
         return
     layer.load_whole(tensors, rank if layer.tp_size > 1 else 0)
@@ -115,7 +124,7 @@ def _finish(layer: Any, names: dict[str, str]) -> None:
                 parameter.checked()
             except ArgumentError as error:
                 raise CheckpointError(f"{names[name]} must be finite and positive") from error
-    if isinstance(layer, ShardedLinear) and layer.scheme:
+    if scheme_of(layer):
         try:
             layer.weight.adopt(layer.stored_tensors()["weight"])
         except ArgumentError as error:

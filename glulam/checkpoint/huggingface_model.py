@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from glulam.checkpoint import text
-from glulam.checkpoint.assemble import claim, fill_from_whole, holders, refuse_unclaimed
+from glulam.checkpoint.assemble import claim, fill_from_whole, holders, is_linear, refuse_unclaimed
 from glulam.checkpoint.config import Config, describing
 from glulam.checkpoint.decoder_config import llama_config, settings_of
 from glulam.checkpoint.decoders import decoder_of
@@ -19,7 +19,6 @@ from glulam.checkpoint.tensors import Stored
 from glulam.errors import CheckpointError
 from glulam.layers.channels import realign
 from glulam.layers.linear import ColumnLinear
-from glulam.layers.sharded import ShardedLinear
 from glulam.mapping import Mapping
 from glulam.models.llama import LLaMAConfig, LLaMAForCausalLM
 from glulam.transforms.shard import divide
@@ -102,7 +101,7 @@ class Reader:
         """The whole layer's tensors. A linear is given the scheme that they have."""
         linears, paths, unclaimed = self._linears, self._paths(path), self._unclaimed
         is_head = path == "lm_head"  # which many configs leave in floats without saying so
-        if not isinstance(layer, ShardedLinear) or (is_head and not linears.has_scale(paths[0])):
+        if not is_linear(layer) or (is_head and not linears.has_scale(paths[0])):
             return claim(layer, linears.names(paths[0]), unclaimed)
         transposed = self._family.transposed and not is_head
         scheme, *others = (linears.find(each, transposed, unclaimed) for each in paths)

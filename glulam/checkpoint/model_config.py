@@ -17,8 +17,6 @@ from glulam.checkpoint.tensorrt_llm_model import class_name, empty
 from glulam.checkpoint.writing import config_of, encoded, producer
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
-from glulam.layers.mlp import MLP
-from glulam.layers.rotary import RotaryTable
 from glulam.mapping import Mapping
 from glulam.models.pretrained import PretrainedModel
 from glulam.parameter import QuantizedWeight
@@ -52,7 +50,7 @@ def _mlps(model: PretrainedModel) -> Config | None:
     paths = (f"transformer.layers.{index}.mlp" for index in range(model.config.num_hidden_layers))
     mlps: list[Any] = [layers.get(path) for path in paths]
     try:
-        config = config_of(mlps) if all(isinstance(mlp, MLP) for mlp in mlps) else {}
+        config = config_of(mlps) if all(hasattr(mlp, "as_config") for mlp in mlps) else {}
     except ArgumentError:
         return None
     return {k: v for k, v in config.items() if k not in ("producer", "mapping")} or None
@@ -98,7 +96,7 @@ def _settings(layer: torch.nn.Module) -> Config:
     for key, value in vars(layer).items():
         if key in ("training", "mapping") or key.startswith(("_", "tp_")):
             continue
-        if isinstance(value, RotaryTable):
+        if key == "rotary_table":
             found[key] = value.key
         elif isinstance(value, Scheme):
             found[key] = f"{value.name} ({value.weight})"

@@ -8,14 +8,21 @@ from typing import Any
 
 import torch
 
-from glulam.checkpoint.assemble import claim, fill, fill_from_whole, own_tensors
+from glulam.checkpoint.assemble import (
+    claim,
+    fill,
+    fill_from_whole,
+    is_linear,
+    own_tensors,
+    scheme_of,
+)
 from glulam.checkpoint.config import MOST_RANKS, Config, section, size_in
 from glulam.checkpoint.files import Files
 from glulam.checkpoint.quantized import Quantization, patterns_in
 from glulam.checkpoint.tensors import Stored, read_header
 from glulam.dtypes import FP8
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.layers.sharded import WEIGHT_SCALE, ShardedLinear
+from glulam.layers.sharded import WEIGHT_SCALE
 from glulam.layers.weights import Stacked
 from glulam.mapping import Mapping
 from glulam.quantization.schemes import SCHEMES, Scheme
@@ -48,7 +55,7 @@ def rank_file(rank: int) -> str:
 def names_of(path: str, layer: torch.nn.Module) -> dict[str, str]:
     """The names of a layer's tensors, by parameter."""
     names = {name: f"{path}.{name}".lstrip(".") for name in own_tensors(layer)}
-    scheme = layer.scheme if isinstance(layer, ShardedLinear) else None
+    scheme = scheme_of(layer)
     if scheme and (scheme.weight.rows, scheme.weight.columns) == (1, None):
         names[WEIGHT_SCALE] = f"{path}.per_channel_scale"
     return names
@@ -95,7 +102,7 @@ class RankFiles:
     def claim(self, path: str, layer: Any, unclaimed: dict[str, Stored]) -> dict[str, Stored]:
         """Take the tensors of one rank's `layer` out of those of its file."""
         names = names_of(path, layer)
-        weight = unclaimed.get(names["weight"]) if isinstance(layer, ShardedLinear) else None
+        weight = unclaimed.get(names["weight"]) if is_linear(layer) else None
         if weight and layer.scheme and weight.dtype == torch.int8:
             turned = weight.shape[::-1] == layer.weight.shape and not self.is_ours
             if layer.scheme.weight.dtype == FP8:  # older writers had no FP8 in safetensors
@@ -116,17 +123,18 @@ def fill_from_ranks(
     `held_by` gives the tensors of one of the files' ranks, and is asked only for those needed.
     """
     names = names_of(path, layer)
-    if (layer._split, layer._axis) == (saved._split, saved._axis):
+    if layer.division == saved.division:
         fill(layer, held_by(rank if saved.tp_size > 1 else 0), names)
         return
     try:
         whole = saved.join_ranks([held_by(each) for each in range(saved.tp_size)])
     except ArgumentError as error:
         raise CheckpointError(f"in {path}, {error}") from error
-    if layer._whole != saved._whole:
-        if path != "lm_head" or len(whole) > 1 or layer._whole[1] != saved._whole[1]:
+    (rows, columns), (saved_rows, saved_columns) = layer.whole_shape, saved.whole_shape
+    if (rows, columns) != (saved_rows, saved_columns):
+        if path != "lm_head" or len(whole) > 1 or columns != saved_columns:
             raise CheckpointError(f"{path} has other sizes at this TP size than in the files")
-        extra = max(0, layer._whole[0] - saved._whole[0])  # rows that only pad the vocabulary
-        zeros = torch.zeros(extra, layer._whole[1], dtype=layer.dtype, device="cpu")
+        extra = max(0, rows - saved_rows)  # rows that only pad the vocabulary
+        zeros = torch.zeros(extra, columns, dtype=layer.dtype, device="cpu")
         whole["weight"] = Stacked([whole["weight"], zeros])
     fill_from_whole(layer, whole, names, rank)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from glulam.checkpoint import text
-from glulam.checkpoint.assemble import DIVISIBLE, fill, holders, own_tensors, refuse_unclaimed
+from glulam.checkpoint.assemble import fill, holders, is_divisible, own_tensors, refuse_unclaimed
 from glulam.checkpoint.config import (
     MOST_LAYERS,
     Config,
@@ -220,7 +220,7 @@ class Reader:
             first = next(iter(own_tensors(saved.get_submodule(path)).values()))
             source = path if path in sources else owners[first]  # as a tied head is the embedding
             held_by = partial(self._held_by, saved, source)
-            if isinstance(layer, DIVISIBLE):
+            if is_divisible(layer):
                 fill_from_ranks(path, layer, sources[source], held_by, config.mapping.tp_rank)
                 continue
             if any(x.shape != held_by(0)[name].shape for name, x in own_tensors(layer).items()):
@@ -236,5 +236,5 @@ class Reader:
 
     def _held_by(self, saved: torch.nn.Module, path: str, rank: int) -> dict[str, Stored]:
         layer = saved.get_submodule(path)
-        divided = isinstance(layer, DIVISIBLE) and layer.tp_size > 1
+        divided = is_divisible(layer) and getattr(layer, "tp_size", 1) > 1
         return self.claimed(saved, rank if divided else self._home)[path]

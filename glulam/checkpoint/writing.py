@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from glulam._version import __version__
-from glulam.checkpoint.assemble import holders, own_tensors
+from glulam.checkpoint.assemble import holders, is_linear, own_tensors
 from glulam.checkpoint.config import Config, parse_json, without_nulls
 from glulam.checkpoint.files import CONFIG, Files
 from glulam.checkpoint.ranks import PRODUCER, algo_of, names_of, rank_file
@@ -20,7 +20,6 @@ from glulam.checkpoint.tensorrt_llm_model import Reader
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, CheckpointError, require
 from glulam.layers.mlp import MLP
-from glulam.layers.sharded import ShardedLinear
 from glulam.models.pretrained import PretrainedModel
 
 Part: TypeAlias = list[MLP] | PretrainedModel
@@ -58,7 +57,7 @@ def _tensors(part: Part) -> dict[str, torch.Tensor]:
     tensors, seen = {}, set()
     for path, layer in layers.items():
         names = names_of(path, layer)
-        coded = layer.stored_tensors() if isinstance(layer, ShardedLinear) else {}
+        coded = layer.stored_tensors() if is_linear(layer) else {}
         for key, data in (own_tensors(layer) | coded).items():
             data = data.flatten() if names[key].endswith("per_channel_scale") else data
             shared = data.untyped_storage() in seen  # safetensors refuses shared memory

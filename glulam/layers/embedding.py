@@ -54,16 +54,21 @@ class Embedding(Module):
         self.weight = Parameter(shape=shape, dtype=as_float_dtype(dtype))
 
     @property
-    def _whole(self) -> tuple[int, int]:
+    def whole_shape(self) -> tuple[int, int]:
         return self.num_embeddings, self.embedding_dim
 
     @property
     def _split(self) -> Split:
-        return Split(self._whole[self._axis], self.tp_size)
+        return Split(self.whole_shape[self._axis], self.tp_size)
 
     @property
     def _axis(self) -> int:
         return self.sharding_dim
+
+    @property
+    def division(self) -> tuple[int, Split]:
+        """The weight's axis that the ranks divide, and how."""
+        return self._axis, self._split
 
     @property
     def dtype(self) -> torch.dtype:

@@ -130,6 +130,16 @@ class ShardedLinear(Module):
         return self._dtype if self.scheme else self.weight.dtype
 
     @property
+    def whole_shape(self) -> tuple[int, int]:
+        """That of the weight, before it was divided."""
+        return self._whole
+
+    @property
+    def division(self) -> tuple[int, Split]:
+        """The weight's axis that the ranks divide, and how."""
+        return self._axis, self._split
+
+    @property
     def divides_alone(self) -> bool:
         """Whether its neighbours see the same input and output when it is divided."""
         return False

@@ -96,7 +96,7 @@ class Joined:
     """A weight that is spread over the ranks' files, and is sliced as if it were whole."""
 
     def __init__(self, layer: Any, pieces: list[Any]) -> None:
-        split, self.shape = layer._split, layer._whole
+        split, self.shape = layer._split, layer.whole_shape
         self._pieces, self._axis, self._local = pieces, layer._axis, split.local_size
         places = torch.arange(split.ranks * split.local_size, device="cpu")
         self._places = split.join(places.chunk(split.ranks), 0)

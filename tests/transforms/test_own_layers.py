@@ -262,3 +262,4 @@ def test_only_the_layers_know_their_classes_and_private_fields():
                 )
             if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[-1]:
                 assert not any(word in ast.unparse(node.value) for word in ("linear", "mlp")), path
+                assert node.attr not in ("_split", "_axis", "_whole"), path
