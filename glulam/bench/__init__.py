@@ -1,1 +1,1 @@
-"""The MLP benchmark behind `glulam bench`. None of it is public API."""
+"""The benchmarks behind `glulam bench`. None of it is public API."""

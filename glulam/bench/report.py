@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
 import json
 import statistics
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +16,7 @@ from typing import Any
 from glulam.bench.cases import Case
 from glulam.bench.measure import Cell
 from glulam.bench.timing import Card
-from glulam.errors import ArgumentError, require
+from glulam.errors import require
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -30,12 +34,8 @@ class Run:
         return {"versions": self.versions, "card": self.card._asdict(), "cells": cells}
 
     @staticmethod
-    def read(path: Path) -> Run:
-        try:
-            data = json.loads(path.read_text(encoding="utf-8-sig"))
-            return Run(data["versions"], Card(**data["card"]), [Cell(**c) for c in data["cells"]])
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise ArgumentError(f"{path} is not what `glulam bench --output` writes") from error
+    def from_json(data: Any) -> Run:
+        return Run(data["versions"], Card(**data["card"]), [Cell(**c) for c in data["cells"]])
 
     def by_case(self) -> dict[Case, list[Cell]]:
         cases: dict[Case, list[Cell]] = {}
@@ -44,11 +44,7 @@ class Run:
         return cases
 
     def facts(self) -> dict[str, str]:
-        rates = (f"{rate / 1e6:.0f}" for rate in (self.card.rate_16_bit, self.card.rate_8_bit))
-        return self.versions | {
-            "bandwidth": f"{self.card.bandwidth / 1e6:.2f} TB/s",
-            "matrix rate": "{} TFLOP/s in bfloat16, {} in 8 bits".format(*rates),
-        }
+        return self.versions | card_facts(self.card)
 
     def tables(self) -> Iterator[tuple[str, Table]]:
         """For each case, a title and a row for each token count. Times are in microseconds."""
@@ -66,6 +62,29 @@ class Run:
             ]
             header = ["tokens", *names, "peer / ours", "of floor", "error / peer's"]
             yield f"{case}: geometric mean {mean_ratio(cells):.2f}", (header, rows)
+
+
+def save_json(run: Any, path: Path | None) -> None:
+    """Called after each cell, so that a run that is cut short leaves its results."""
+    if path:
+        path.write_text(json.dumps(run.to_json(), indent=1) + "\n")
+
+
+@functools.cache
+def version_of(package: str) -> str:
+    with suppress(importlib.metadata.PackageNotFoundError):  # the search below is slow
+        return importlib.metadata.version(package)
+    if distributions := importlib.metadata.packages_distributions().get(package):
+        return importlib.metadata.version(distributions[0])
+    return str(getattr(sys.modules.get(package), "__version__", "unknown"))
+
+
+def card_facts(card: Card) -> dict[str, str]:
+    rates = (f"{rate / 1e6:.0f}" for rate in (card.rate_16_bit, card.rate_8_bit))
+    return {
+        "bandwidth": f"{card.bandwidth / 1e6:.2f} TB/s",
+        "matrix rate": "{} TFLOP/s in bfloat16, {} in 8 bits".format(*rates),
+    }
 
 
 def mean_ratio(cells: list[Cell]) -> float:

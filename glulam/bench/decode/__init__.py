@@ -1,0 +1,1 @@
+"""`glulam bench --suite decode`: a whole Llama, generating."""
