@@ -2,11 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+QUESTION ?= What is the capital of France?
 
 .PHONY: run test lint
 
 run: $(VENV)/ready
-	$(BIN)/glulam run $(MODEL) --layer 3 --quant fp8 --tp 2 --offline-fallback
+	@echo 'Most of the next minute or two is TensorRT, building an engine for each rank.'
+	$(BIN)/glulam generate $(MODEL) "$(QUESTION)" --quant fp8 --tp 2 \
+		--tensorrt-dir build/engine --offline-fallback
 
 test: $(VENV)/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal $(ARGS)

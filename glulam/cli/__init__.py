@@ -19,10 +19,11 @@ from glulam.errors import GlulamError, installed
 __all__ = ["main"]
 
 COMMANDS = {
+    "generate": "Generate text from a model or an engine folder.",
     "run": "Load, quantize, shard, build, run and check one layer of a model, or run an engine.",
-    "build": "Build an engine folder from one layer of a checkpoint.",
-    "check": "Quantize every MLP of a model, and print its errors and its perplexity.",
-    "bench": "Time a gated MLP on our backends and on their peers.",
+    "build": "Build an engine folder from one layer of a checkpoint, or from all of it.",
+    "check": "Quantize a model, and print its errors and its perplexity.",
+    "bench": "Time a gated MLP, or decoding, on our backends and on their peers.",
     "inspect": "Check an engine folder's files, and show its shapes and steps.",
     "doctor": "Show what this machine has, and what to install.",
 }
@@ -54,7 +55,7 @@ def _options(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
-    """Build, run and check MLP layers on TensorRT, on Triton and in plain PyTorch."""
+    """Build, run and check models and layers on TensorRT, on Triton and in plain PyTorch."""
     if verbose:
         logger.set_level("info")
 
@@ -66,8 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if job.has_other_ranks() and installed("mpi4py"):
             # All ranks go on from here together, so they meet a mistake together.
             importlib.import_module("glulam.distributed.mpi").library()
-        app = application(arguments)
-        return app(list(arguments) or ["--help"], "glulam", standalone_mode=False) or 0
+        app, line = application(arguments), list(arguments) or ["--help"]
+        return app(line, "glulam", standalone_mode=False, obj=tuple(line)) or 0
     except (GlulamError, OSError) as error:
         return _fail(str(error), 1)
     except Exception as error:

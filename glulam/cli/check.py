@@ -8,13 +8,14 @@ from typing import Annotated
 import torch
 import typer
 
+from glulam.checkpoint import load_model
 from glulam.checkpoint.files import Files, naming
 from glulam.checkpoint.quantized import quantization_of
 from glulam.cli import options, output
-from glulam.cli.source import CALIBRATION_TOKENS, refuse_engine
+from glulam.cli.source import CALIBRATION_TOKENS, refuse_engine, tokenizer_of
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.hf.pretrained import Pretrained
-from glulam.hf.quality import quantize_and_compare
+from glulam.hf.pretrained import WINDOW, Pretrained
+from glulam.hf.quality import quantize_and_compare, quantize_decoder_and_compare
 from glulam.hf.texts import Text, calibration_text, checking_text
 from glulam.quantization.schemes import SCHEMES
 from glulam.transforms.report import WARN_ABOVE
@@ -28,6 +29,12 @@ def check(
         ),
     ],
     quant: options.Quant,
+    layer: Annotated[
+        str | None,
+        typer.Option(
+            help="all quantizes a whole decoder, attention too.", show_default="every MLP"
+        ),
+    ] = None,
     text: Annotated[
         Path | None,
         options.path(help="A text file to measure on.", show_default="part of Python's manual"),
@@ -43,7 +50,9 @@ def check(
     dtype: Annotated[str, typer.Option(help="float32, float16 or bfloat16.")] = "float32",
     as_json: output.Json = False,
 ) -> None:
-    """Quantize every MLP of a model; print each one's error, and perplexity before and after."""
+    """Quantize a model; print each block's error, and perplexity before and after."""
+    if layer not in (None, options.ALL):
+        raise typer.BadParameter("check takes only --layer all; --exclude leaves layers out")
     refuse_engine(model)
     checked = _read(text) if text else checking_text()
     calibrated = calibration_text() if SCHEMES[str(quant)].static else None
@@ -51,12 +60,13 @@ def check(
         with naming(model):
             if quantization_of(Files(model).config()).targets:
                 raise CheckpointError("it is quantized already; pass the float model")
-        source = Pretrained(model, dtype)
+        source = (_Decoder if layer else Pretrained)(model, dtype)
         source.model.to("cuda" if torch.cuda.is_available() else "cpu")
     batches = source.batches(checked.content, tokens)
     calibration = source.batches(calibrated.content, CALIBRATION_TOKENS) if calibrated else None
     with output.working(f"Running the model before and after {quant}"):
-        quality = quantize_and_compare(source.model, quant, batches, calibration, exclude or ())
+        compare = quantize_decoder_and_compare if layer else quantize_and_compare
+        quality = compare(source.model, quant, batches, calibration, exclude or ())
     if large := [name for name, error in quality.errors.items() if not error <= WARN_ABOVE]:
         output.note(f"Errors above {WARN_ABOVE:.0%}, which --exclude avoids: {', '.join(large)}")
     before, after = quality.before, quality.after
@@ -82,13 +92,28 @@ def check(
         change = f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.2%})"
     output.print_facts(
         {
-            "model": f"{model}, {dtype}, on {source.model.device}",
+            "model": f"{model}, {dtype}, on {next(source.model.parameters()).device}",
             "scheme": quant,
             "calibration": calibrated and calibrated.name,
             "text": f"{used:,} tokens of {checked.name}",
             "perplexity": change,
         }
     )
+
+
+class _Decoder:
+    """A decoder of ours, which reads a text as `Pretrained` does."""
+
+    def __init__(self, name: str, dtype: str) -> None:
+        self.model = load_model(name, dtype)
+        self._tokenizer = tokenizer_of(self.model)
+
+    def batches(self, text: str, tokens: int) -> list[dict[str, torch.Tensor]]:
+        if not (ids := self._tokenizer.encode(text, verbose=False)[:tokens]):
+            raise ArgumentError("the text has no tokens")
+        row = torch.tensor([ids], device=next(self.model.parameters()).device)
+        window = min(WINDOW, self.model.config.max_position_embeddings or WINDOW)
+        return [{"input_ids": part} for part in row.split(window, 1)]
 
 
 def _read(path: Path) -> Text:

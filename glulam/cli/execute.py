@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import statistics
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +13,9 @@ import torch
 
 from glulam.cli import output
 from glulam.cli.arrays import read_input, write_tensor
-from glulam.distributed.launch import local_launch, run_job
+from glulam.cli.ranks import failure, launch_module
+from glulam.distributed.launch import run_job
 from glulam.distributed.mpi import rank_device
-from glulam.errors import ParallelError
 from glulam.runtime import Engine
 
 
@@ -48,17 +46,11 @@ def execute_on_ranks(folder: Path, ranks: int, x: torch.Tensor, repeat: int) -> 
     x_file, y_file = (folder.with_name(f"{name}.safetensors") for name in "xy")
     write_tensor(x_file, "x", x)
     options = [f"--input={x_file}", f"--output={y_file}", f"--repeat={repeat}", "--json"]
-    launch = local_launch(ranks, [sys.executable, "-m", "glulam", "run", folder, *options])
-    paths = launch.environment.get("PYTHONPATH"), str(Path(__file__).parents[2])
-    launch.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # if not installed
     with output.working(f"Running {ranks} ranks under mpirun"):
-        job = run_job(launch)
+        job = run_job(launch_module(ranks, "glulam", "run", folder, *options))
     results = re.search(r"^\{.*\}$", job.stdout, re.MULTILINE)
     if job.returncode or not results:
-        cause = re.search(r"\[glulam\] (rank \d+ .*); ending the job", job.stderr)
-        raise ParallelError(
-            cause[1] if cause else f"mpirun ended with status {job.returncode}: {job.stderr}"
-        )
+        raise failure(job.returncode, job.stderr)
     for line in job.stderr.splitlines():
         output.note(line)
     report = json.loads(results[0])

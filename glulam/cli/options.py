@@ -18,6 +18,9 @@ MOST_TOKENS = 2**31 - 1
 
 MOST_RANKS = MOST_WORKERS = 1024
 
+ALL = "all"
+"""The `--layer` that is the whole decoder."""
+
 
 def expand_home(given: Any) -> Any:
     """The callback of every path, since a shell leaves `~` as it is in `--option=~/x` or quotes."""
@@ -48,8 +51,40 @@ def _one_of(kind: str, known: Iterable[str]) -> Callable[[str | None], str | Non
     return check
 
 
+def _layer(value: str | None) -> str | None:
+    try:
+        if value in (None, ALL) or int(value or "") >= 0:
+            return value
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"{value!r} is neither a number from 0 up nor {ALL}")
+
+
+ModelOrEngine = Annotated[
+    str,
+    typer.Argument(
+        help="A hub id, a checkpoint's folder, or an engine folder.", callback=expand_home
+    ),
+]
 Layer = Annotated[
-    int | None, typer.Option(min=0, help="The layer whose MLP is taken.", show_default="0")
+    str | None,
+    typer.Option(
+        help=f"The layer whose MLP is taken, or {ALL} for the whole decoder.",
+        show_default="0",
+        callback=_layer,
+    ),
+]
+MaxSeqLen = Annotated[
+    int | None,
+    count(
+        "--max-seq-len",
+        "--max_seq_len",
+        most=MOST_TOKENS,
+        help="The most tokens of a prompt and its answer together.",
+    ),
+]
+OfflineFallback = Annotated[
+    bool, typer.Option("--offline-fallback", help="With no network, run a seeded block instead.")
 ]
 Quant = Annotated[
     str | None,

@@ -18,7 +18,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from glulam.backends.tensorrt import api
-from glulam.cli.text import inert
+from glulam.cli.text import IN_PROSE, inert
 from glulam.distributed.job import launched, launcher_rank
 
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one line of JSON.")]
@@ -42,6 +42,12 @@ def console(stderr: bool = False) -> Console:
 def note(message: str) -> None:
     """A remark that is not a result."""
     console(stderr=True).print(inert(message), style="yellow", soft_wrap=True)
+
+
+def print_piece(text: str) -> None:
+    """A piece of generated text, at once."""
+    if launcher_rank() == 0:
+        print(inert(text, IN_PROSE), end="", flush=True)
 
 
 def print_json(results: Any) -> None:
@@ -90,6 +96,11 @@ def working(what: str) -> Iterator[None]:
     with progress() as bars:
         bars.add_task(inert(what), total=None)
         yield
+
+
+def argument(path: object) -> str:
+    """A path that a command cannot take for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def backend(name: str) -> str:

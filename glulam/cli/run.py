@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import torch
-import typer
 
 from glulam.checkpoint import HubUnreachableError
 from glulam.cli import options, output
 from glulam.cli.arrays import check_name, random_input, read_input, write_tensor
 from glulam.cli.execute import execute
-from glulam.cli.source import SeededSource, Source
+from glulam.cli.source import SeededSource, Source, refuse_rebuilding
 from glulam.cli.trial import Trial
 from glulam.distributed.job import launcher_rank
 from glulam.dtypes import dtype_name
@@ -21,19 +21,13 @@ from glulam.graph.shapes import DYNAMIC, spec_of
 from glulam.hf.texts import checking_text
 from glulam.layers.mlp import MLP
 from glulam.runtime import load_engine
-from glulam.runtime.storage.folder import is_engine
+from glulam.runtime.storage.folder import is_engine, read_config
 
 _MOST_CALLS = 10**7
 
 
 def run(
-    model: Annotated[
-        str,
-        typer.Argument(
-            help="A hub id, a checkpoint's folder, or an engine folder.",
-            callback=options.expand_home,
-        ),
-    ],
+    model: options.ModelOrEngine,
     layer: options.Layer = None,
     quant: options.Quant = None,
     calibration: options.Calibration = None,
@@ -50,22 +44,19 @@ def run(
         Path | None, options.path("--output", help="Save the result, as .npy or .safetensors.")
     ] = None,
     repeat: Annotated[int, options.count(most=_MOST_CALLS, help="How many calls are timed.")] = 10,
-    offline_fallback: Annotated[
-        bool,
-        typer.Option("--offline-fallback", help="With no network, use a seeded block instead."),
-    ] = False,
+    offline_fallback: options.OfflineFallback = False,
     as_json: output.Json = False,
 ) -> None:
     """Load, quantize, shard, build, run and check one layer of a model, or run an engine folder."""
     if output_file:
         check_name(output_file)
-    if is_engine(Path(model)):
-        built = {"layer": layer, "quant": quant, "calibration": calibration}
-        built |= {"tp": tp, "dtype": dtype, "backend": backend}
-        if given := [f"--{name}" for name, value in built.items() if value is not None]:
-            raise ArgumentError(
-                f"{model} is already built; give {' and '.join(given)} to `glulam build`"
-            )
+    built = is_engine(Path(model))
+    if layer == options.ALL or (built and read_config(model).language):
+        command = shlex.join(["glulam", "generate", output.argument(model), "Your prompt"])
+        raise ArgumentError(f"run takes one layer; for a whole decoder, use `{command}`")
+    if built:
+        shaping = {"layer": layer, "quant": quant, "calibration": calibration}
+        refuse_rebuilding(model, **shaping, tp=tp, dtype=dtype, backend=backend)
         y = _run_engine(Path(model), input_file, tokens, repeat, as_json)
     else:
         trial = Trial(tp, backend or "auto", repeat)
@@ -77,12 +68,11 @@ def run(
             return source, mlp, source.inputs(checking_text(), tokens, "--input")
 
         try:
-            prepared = prepare(Source(model, layer or 0, dtype))
+            prepared = prepare(Source(model, int(layer or 0), dtype))
         except HubUnreachableError:
             if not offline_fallback:
                 raise
-            output.note(f"There is no network to fetch {model}; using a seeded Llama-shaped block.")
-            prepared = prepare(SeededSource(dtype))
+            prepared = prepare(SeededSource(model, dtype))
         y = trial.run(*prepared, as_json)
     if y.is_floating_point() and not y.isfinite().all():
         output.note(f"The result has infinities or NaNs; {dtype_name(y.dtype)} may be too narrow.")

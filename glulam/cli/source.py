@@ -1,19 +1,25 @@
-"""Where a command's MLP and its inputs come from."""
+"""Where a command's model or MLP, and its inputs, come from."""
 
 from __future__ import annotations
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from glulam.builder.decoders import language_of
+from glulam.checkpoint.decoders import decoder_of
 from glulam.checkpoint.files import reading
 from glulam.checkpoint.load import load_mlp, open_checkpoint
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
+from glulam.checkpoint.tensors import Tensors
+from glulam.checkpoint.text import tokenizer_files
 from glulam.cli import output
 from glulam.cli.arrays import random_input, read_input, rounded
 from glulam.dtypes import dtype_name
-from glulam.errors import ArgumentError
+from glulam.errors import ArgumentError, CheckpointError
+from glulam.generation.text import load_tokenizer
 from glulam.hf.pretrained import Pretrained
 from glulam.hf.texts import Text, calibration_text
 from glulam.layers.mlp import MLP, GatedMLP
@@ -34,10 +40,7 @@ class Source:
 
     @cached_property
     def saved_ranks(self) -> int | None:
-        """The TP size of a TensorRT-LLM checkpoint, and None for a Hugging Face one."""
-        with reading(self._model) as files:
-            checkpoint = open_checkpoint(files)
-        return checkpoint.tp_size if isinstance(checkpoint, TensorRTLLMCheckpoint) else None
+        return saved_ranks(self._model)
 
     @cached_property
     def _pretrained(self) -> Pretrained:
@@ -71,7 +74,10 @@ class Source:
 class SeededSource(Source):
     """A random block in the shape of a small Llama's, with random inputs."""
 
-    def __init__(self, dtype: str | None) -> None:
+    def __init__(self, unreachable: str, dtype: str | None) -> None:
+        output.note(
+            f"There is no network to fetch {unreachable}; using a seeded Llama-shaped block."
+        )
         self.name = "a seeded Llama-shaped block"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -80,6 +86,38 @@ class SeededSource(Source):
 
     def inputs(self, text: Text, tokens: int, option: str) -> torch.Tensor:
         return random_input([tokens, self.mlp.hidden_size], self._generator).to(self.mlp.dtype)
+
+
+def saved_ranks(model: str) -> int | None:
+    """The TP size of a TensorRT-LLM checkpoint, and None for a Hugging Face one."""
+    with reading(model) as files:
+        checkpoint = open_checkpoint(files)
+    return checkpoint.tp_size if isinstance(checkpoint, TensorRTLLMCheckpoint) else None
+
+
+def fetch(model: str, revision: str | None) -> None:
+    """Bring a hub id's files into the cache, so that ranks do not wait for them unseen."""
+    with output.working(f"Fetching {model}"), reading(model, revision) as files:
+        config = files.config()
+        if not files.folder and "model_type" in config:
+            decoder_of(config)
+            list(Tensors(files).values())
+            tokenizer_files(files)
+
+
+def tokenizer_of(model: Any) -> Any:
+    """The one that a whole decoder came with."""
+    if not model.tokenizer_files:
+        raise CheckpointError("the checkpoint has no tokenizer; put its files into the folder")
+    return load_tokenizer(language_of(model))
+
+
+def refuse_rebuilding(folder: str, **options: object) -> None:
+    """An engine folder takes none of the options that shape an engine."""
+    if given := [f"--{k.replace('_', '-')}" for k, value in options.items() if value is not None]:
+        raise ArgumentError(
+            f"{folder} is already built; give {' and '.join(given)} to `glulam build`"
+        )
 
 
 def refuse_engine(model: str) -> None:
@@ -92,8 +130,8 @@ def scheme_name(mlp: MLP) -> str | None:
     return mlp.fc.scheme.name if mlp.fc.scheme else None
 
 
-def dtypes_of(mlp: MLP) -> list[torch.dtype]:
-    return [mlp.dtype, *(x.scheme.weight.dtype for x in mlp.named_linears().values() if x.scheme)]
+def dtypes_of(model: torch.nn.Module) -> set[torch.dtype]:
+    return {parameter.dtype for parameter in model.parameters()}
 
 
 def describe(mlp: MLP) -> str:

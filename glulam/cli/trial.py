@@ -15,12 +15,12 @@ from glulam.builder import build
 from glulam.cli import output
 from glulam.cli.build import write_engine
 from glulam.cli.execute import Outcome, execute, execute_on_ranks
+from glulam.cli.ranks import count_ranks
 from glulam.cli.source import Source, describe, dtypes_of, scheme_name
 from glulam.distributed import mpi
 from glulam.distributed.job import has_other_ranks
-from glulam.distributed.launch import find_mpirun
 from glulam.dtypes import dtype_name
-from glulam.errors import ArgumentError, EngineError, require
+from glulam.errors import EngineError
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
 from glulam.runtime import Engine, load_engine
@@ -28,36 +28,25 @@ from glulam.runtime.storage.plan import serialize
 from glulam.testing.compare import limit_for, measure
 from glulam.transforms.shard import shard
 
-_MOST_STARTED = 64
-"""Each rank that is started here imports torch, which takes hundreds of megabytes."""
+
+def check_runs_here(
+    backend: str | None,
+    remedy: str = "leave out --backend, or make one to deploy with `glulam build`",
+) -> None:
+    if backend == "tensorrt" and not torch.cuda.is_available():
+        raise EngineError(
+            f"a TensorRT engine runs on a CUDA GPU, and torch finds none here; {remedy}"
+        )
 
 
 class Trial:
     """Making one checks that the job can run here, before any model is fetched."""
 
     def __init__(self, ranks: int | None, backend: str, repeat: int) -> None:
-        self.in_job, gpu = has_other_ranks(), torch.cuda.is_available()
-        self.ranks = ranks or (mpi.mpi_world_size() if self.in_job else 1)
+        check_runs_here(backend)
+        self.in_job, self.ranks = has_other_ranks(), count_ranks(ranks)
         self.backend, self.repeat = backend, repeat
-        self.spare_tensorrt = backend == "auto" and not gpu and api.is_rtx()
-        if self.backend == "tensorrt" and not gpu:
-            raise EngineError(
-                "a TensorRT engine runs on a CUDA GPU, and torch finds none here; "
-                "leave out --backend, or make one to deploy with `glulam build`"
-            )
-        if self.in_job and self.ranks != mpi.mpi_world_size():
-            raise ArgumentError(
-                f"--tp is {self.ranks}, but mpirun started {mpi.mpi_world_size()} ranks; "
-                "leave out one of them"
-            )
-        if self.ranks > 1 and not self.in_job:
-            if self.ranks > _MOST_STARTED:
-                raise ArgumentError(
-                    f"--tp starts at most {_MOST_STARTED} ranks on this host, not {self.ranks}; "
-                    "start a larger job with your own mpirun"
-                )
-            require("mpi4py", "--tp")
-            find_mpirun()
+        self.spare_tensorrt = backend == "auto" and not torch.cuda.is_available() and api.is_rtx()
 
     def run(self, source: Source, mlp: MLP, x: torch.Tensor, as_json: bool) -> torch.Tensor:
         """Print how `mlp`, which was made from `source`, does on `x`, and return its result."""
