@@ -208,3 +208,9 @@ def test_a_mistake_gives_one_line(cli, model):
     ):
         out, err = cli(line, status)
         assert not out and err.count("\n") == 1 and message in err, line
+
+
+def test_a_tensorrt_llm_checkpoint_keeps_its_ranks(cli):
+    glulam.save_checkpoint(glulam.load_model("model"), "sharded", tp_size=2)
+    line = "build --checkpoint_dir sharded --layer all --backend torch -o engine --json"
+    assert json.loads(cli(line).out)["ranks"] == 2
