@@ -17,7 +17,7 @@ from glulam.bench.decode.report import DecodeRun
 from glulam.bench.report import save_json, version_of
 from glulam.bench.timing import measure_card
 from glulam.cli import output
-from glulam.distributed.launch import _exiting_on_signals
+from glulam.distributed.launch import exiting_on_signals
 from glulam.errors import ArgumentError, installed
 from glulam.generation.sources import usual_device
 
@@ -45,7 +45,7 @@ def run_decode(
     torch.cuda.empty_cache()
     save_json(run, save)
     results = race(cases, list(packages), usual_device(), patience, output.note)
-    with _exiting_on_signals(), closing(results):
+    with exiting_on_signals(), closing(results):
         for result in results:
             run.results.append(result)
             save_json(run, save)

@@ -15,7 +15,7 @@ from pathlib import Path
 from glulam.cli import main, output
 from glulam.distributed import mpi
 from glulam.distributed.job import has_other_ranks
-from glulam.distributed.launch import Launch, _exiting_on_signals, find_mpirun, local_launch
+from glulam.distributed.launch import Launch, exiting_on_signals, find_mpirun, local_launch
 from glulam.errors import ArgumentError, ParallelError, require
 
 _MOST_STARTED = 64
@@ -60,7 +60,7 @@ def repeat_on_ranks(ranks: int, arguments: Sequence[str], work: str) -> None:
 
     The line travels in a file, since mpirun takes words such as ":" for its own.
     """
-    with _exiting_on_signals(), tempfile.TemporaryDirectory(prefix="glulam-ranks-") as folder:
+    with exiting_on_signals(), tempfile.TemporaryDirectory(prefix="glulam-ranks-") as folder:
         line, log = Path(folder, "arguments.json"), Path(folder, "stderr")
         line.write_text(json.dumps(list(arguments)))
         status = _relay(launch_module(ranks, "glulam.cli.ranks", line), log, work)

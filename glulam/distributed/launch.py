@@ -71,7 +71,7 @@ def run_job(launch: Launch, timeout: float | None = None) -> subprocess.Complete
     """`subprocess.run`, but no rank outlives a timeout, Ctrl-C, SIGTERM or SIGHUP."""
     pipe = subprocess.PIPE
     with (
-        _exiting_on_signals(),
+        exiting_on_signals(),
         subprocess.Popen(
             launch.command,
             env=launch.environment,
@@ -91,7 +91,7 @@ def run_job(launch: Launch, timeout: float | None = None) -> subprocess.Complete
 
 
 @contextmanager
-def _exiting_on_signals() -> Iterator[None]:
+def exiting_on_signals() -> Iterator[None]:
     """Where SIGTERM or SIGHUP would kill the process, the first unwinds it, to tidy up."""
     settable = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGHUP) if settable else ()

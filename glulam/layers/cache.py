@@ -50,7 +50,7 @@ class Cache(Module):
     def forward(self, update: Value, starts: Value) -> Any:
         """The whole cache, with `update` [batch, heads, length, size] at each row's int32 start."""
         state = engine_state(spec_of(self.contents)) if current.network else self.contents
-        return apply("write", state, update, starts, None)
+        return apply("write", state, update, starts)
 
 
 def engine_state(spec: Spec) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -63,6 +64,7 @@ class Translator:
         self._axes: dict[str, tuple[ITensor, int]] = {}
         self._counts: dict[str, ITensor] = {}
         self.marked: set[str] = set()
+        self._composing = copy.copy(source)  # which may still be recording, at another path
 
     def catch_up(self) -> None:
         """Add the inputs and the marked outputs that the TensorRT network does not have yet."""
@@ -102,7 +104,7 @@ class Translator:
 
     def recorded(self, node: Node | None) -> Any:
         """A node as a `Tensor`, so that a lowering can be composed with `functional`."""
-        return node and Tensor._of(node, self.source)
+        return node and Tensor._of(node, self._composing)
 
     def translated(self, x: Tensor) -> ITensor:
         """The way back from `recorded`."""
@@ -192,6 +194,7 @@ class Translator:
         if node.op not in LOWERINGS:
             raise EngineError(f"{node.op} has no TensorRT lowering; choose another backend")
         self._check_padding(node)
+        self._composing._path = node.path
         return LOWERINGS[node.op](self, node, *node.inputs, **node.attrs)
 
     def _source(self, node: Node) -> ITensor:

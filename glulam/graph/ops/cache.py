@@ -48,7 +48,7 @@ def _rows_on_gpu(
     return slots.clamp(0, len(cache) - 1), starts.clamp(0, last)[:, None] + tokens
 
 
-def _write_rule(cache: Spec, update: Spec, starts: Spec, slots: Spec | None) -> Spec:
+def _write_rule(cache: Spec, update: Spec, starts: Spec, slots: Spec | None = None) -> Spec:
     """Without `slots`, there is a row for each slot."""
     fits = len(cache.shape) == len(update.shape) == 4 and cache.dtype == update.dtype
     axes = (1, 3) if slots else (0, 1, 3)
@@ -59,7 +59,10 @@ def _write_rule(cache: Spec, update: Spec, starts: Spec, slots: Spec | None) -> 
 
 
 def _write(
-    cache: torch.Tensor, update: torch.Tensor, starts: torch.Tensor, slots: torch.Tensor | None
+    cache: torch.Tensor,
+    update: torch.Tensor,
+    starts: torch.Tensor,
+    slots: torch.Tensor | None = None,
 ) -> torch.Tensor:
     listed = None if slots is None else spec_of(slots)
     _write_rule(spec_of(cache), spec_of(update), spec_of(starts), listed)
@@ -76,7 +79,7 @@ def _write(
 
 def _write_samples(draw: Draw) -> Iterator[Sample]:
     starts, slots = torch.tensor([0, 5]).int(), torch.tensor([2, 0]).int()
-    yield sample(0 * draw(2, 3, 16, 8), draw(2, 3, N, 8), starts, None)
+    yield sample(0 * draw(2, 3, 16, 8), draw(2, 3, N, 8), starts)
     yield sample(0 * draw(4, 3, 16, 8), draw(2, 3, N, 8), starts, slots)
 
 

@@ -29,7 +29,7 @@ def _inside(starts: Any, cache: Any, x: Any) -> Any:
 def _write(t: Translator, node: Node, *operands: Node | None) -> ITensor:
     """The layer writes to every slot, so one that has no row is given what it holds already."""
     api.need_layer(t.network, "add_kv_cache_update", "layer that updates a cache")
-    cache, update, starts, slots = map(t.recorded, operands)
+    cache, update, starts, slots = map(t.recorded, (*operands, None)[:4])
     starts = _inside(starts, cache, update)
     if slots is not None:
         count = cache.shape[0]
