@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from glulam.functional.indexing import select
 from glulam.graph.node import Graph, Node
 from glulam.graph.ops import OPS
 from glulam.graph.ports import Port, ShapeRange
-from glulam.graph.shapes import DYNAMIC, dims_in, names_in, spec_of
+from glulam.graph.shapes import DYNAMIC, Dim, dims_in, names_in, spec_of
 from glulam.layers.arguments import refuse
 from glulam.layers.attention_params import AttentionParams
 from glulam.layers.places import Places, Slots
@@ -23,7 +24,7 @@ from glulam.runtime.storage.language import Language
 USUAL_BATCH, USUAL_LENGTH, LONGEST_PIECE = 8, 4096, 2048
 _MOST_SLOTS, _MOST_POSITIONS = 4096, 2**24
 
-_KEEP_TOKENS_APART = ("view", "permute", "expand", "rotary", "write", "recall")
+_KEEP_TOKENS_APART = ("permute", "expand", "rotary", "write", "recall")
 """Ops that span the tokens of a call, and give the same whichever tokens those are."""
 
 
@@ -49,6 +50,14 @@ class BuildConfig:
 
 def is_decoder(module: object) -> bool:
     return hasattr(module, "prepare_inputs") and hasattr(module, "tokenizer_files")
+
+
+def limits_of(given: Any, max_batch_size: int | None, max_seq_len: int | None) -> BuildConfig:
+    """A `BuildConfig`, or the default one, with those of the two limits that are set."""
+    if not isinstance(given, BuildConfig | None):
+        raise ArgumentError(f"expected a glulam.BuildConfig, not a {type(given).__name__}")
+    limits: dict[str, Any] = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len}
+    return replace(given or BuildConfig(), **{k: x for k, x in limits.items() if x is not None})
 
 
 def capacity_of(model: Any, options: BuildConfig) -> tuple[int, int]:
@@ -112,6 +121,10 @@ def check_graph(graph: Graph) -> None:
 
 
 def _spans(node: Node) -> bool:
+    """A view that keeps the tokens' axis must keep as many values after it."""
+    if node.op == "view":
+        shapes, tokens = (node.shape, node.operands[0].shape), Dim.of("length")
+        return len({math.prod(x[x.index(tokens) :]) for x in shapes if tokens in x}) > 1
     lengths = list(dims_in(node.attrs))
     for position, x in enumerate(node.inputs):
         mixed = OPS[node.op].mixed_axes(position, spec_of(x), node.attrs) if x else ()

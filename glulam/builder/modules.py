@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -61,17 +60,15 @@ def build(
     """
     if isinstance(max_tokens, BuildConfig):
         build_config, max_tokens = max_tokens, 8192
-    limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len}
-    limits = {name: limit for name, limit in limits.items() if limit is not None}
+    max_tokens = whole_number("max_tokens", max_tokens)
     if decoders.is_decoder(module) and example is None and dynamic_shapes is None:
-        options = build_config or BuildConfig(max_num_tokens=max_tokens)
-        return _build_decoder(module, replace(options, **limits), backend)  # type: ignore[arg-type]
-    if limits or build_config:
+        options = decoders.limits_of(build_config, max_batch_size, max_seq_len)
+        return _build_decoder(module, options, max_tokens, backend)
+    if (build_config, max_batch_size, max_seq_len) != (None, None, None):
         raise ArgumentError(
             "max_batch_size, max_seq_len and a BuildConfig are for a DecoderModelForCausalLM, with "
             "no example; give the range of any other module in dynamic_shapes"
         )
-    max_tokens = whole_number("max_tokens", max_tokens)
     opt_tokens = min(max_tokens, 128) if opt_tokens is None else opt_tokens
     if (opt_tokens := whole_number("opt_tokens", opt_tokens)) > max_tokens:
         raise ArgumentError(
@@ -94,10 +91,13 @@ def build(
     return Engine(program, mapping, signature=signature)
 
 
-def _build_decoder(model: torch.nn.Module, options: BuildConfig, backend: str) -> DecoderEngine:
+def _build_decoder(
+    model: torch.nn.Module, options: BuildConfig, max_tokens: int, backend: str
+) -> DecoderEngine:
     builder, capacity = Builder(), decoders.capacity_of(model, options)
     config = builder.create_builder_config(backend=backend)
-    ports = decoders.ports_for(capacity, whole_number("max_tokens", options.max_num_tokens))
+    piece = min(max_tokens, whole_number("max_num_tokens", options.max_num_tokens))
+    ports = decoders.ports_for(capacity, piece)
     network, _ = _record(builder, model, ports, partial(decoders.call, capacity), None)
     decoders.check_graph(network._graph())
     network._drop_unused_inputs()

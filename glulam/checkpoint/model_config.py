@@ -94,7 +94,7 @@ def _settings(layer: torch.nn.Module) -> Config:
         k: dtype_name(x.dtype) for k, x in tensors if not isinstance(x, QuantizedWeight)
     }
     for key, value in vars(layer).items():
-        if key in ("training", "mapping") or key.startswith(("_", "tp_")):
+        if key in ("training", "mapping", "quant_mode") or key.startswith(("_", "tp_")):
             continue
         if key == "rotary_table":
             found[key] = value.key

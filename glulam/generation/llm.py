@@ -11,11 +11,10 @@ from typing import Any, NoReturn
 import torch
 
 from glulam.backends.choice import CHOICES
-from glulam.backends.room import check_room
 from glulam.builder import BuildConfig, decoders
 from glulam.distributed import mpi
 from glulam.distributed.job import launcher_rank
-from glulam.dtypes import DTypeLike
+from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, ParallelError, installed, require, unknown, whole_number
 from glulam.generation import sources, text
 from glulam.generation.batch import Batch
@@ -50,25 +49,32 @@ class LLM:
         revision: str | None = None,
         build_config: BuildConfig | None = None,
         skip_tokenizer_init: bool = False,
+        tokenizer_mode: str = "auto",
         pipeline_parallel_size: int = 1,
         trust_remote_code: bool = False,
         **others: Any,
     ) -> None:
         refuse("pipeline stages", pipeline_parallel_size=pipeline_parallel_size != 1)
         refuse("way to run a checkpoint's own code", trust_remote_code=trust_remote_code)
+        refuse("slow tokenizers", tokenizer_mode=tokenizer_mode != "auto")
         refuse_unknown(others)
         if backend not in CHOICES:
             raise unknown("backend", backend, CHOICES)
         dtype, quantization = None if dtype == "auto" else dtype, as_scheme(quantization)
         ranks = whole_number("tensor_parallel_size", tensor_parallel_size)
-        limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len}
-        limits = {name: limit for name, limit in limits.items() if limit is not None}
-        options = dataclasses.replace(build_config or BuildConfig(), **limits)  # type: ignore[arg-type]
+        options = decoders.limits_of(build_config, max_batch_size, max_seq_len)
         self._tokenizer_given, self._skip_tokenizer = tokenizer, skip_tokenizer_init
         if engine := sources.built(model):
             self._language = engine.language
-            asked = {"dtype": dtype, "quantization": quantization, "revision": revision}
-            asked |= {"build_config": build_config}
+            asked: dict[str, Any] = {
+                "quantization": quantization,
+                "revision": revision,
+                "build_config": build_config,
+            }
+            asked |= (
+                {"dtype": dtype} if dtype and as_float_dtype(dtype) != engine.cache_dtype else {}
+            )
+            limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len}
             asked |= {name: x for name, x in limits.items() if x != getattr(engine, name)}
             asked |= {} if backend in ("fastest", "auto", engine.backend) else {"backend": backend}
             asked |= {} if ranks in (1, engine.mapping.tp_size) else {"tensor_parallel_size": ranks}
@@ -81,7 +87,7 @@ class LLM:
                 model, quantization, lambda: self.tokenizer, backend, options
             )
         self.engine, device = engine, engine.device or sources.usual_device()
-        check_room(device, engine.unallocated_bytes)
+        engine.allocate(device)
         self._slots = Slots(engine, device)
 
     @cached_property
@@ -163,7 +169,7 @@ class LLM:
             int(digest([seed if params.seed is None else params.seed, index])[:15], 16),
             min(len(ids) + params.max_tokens, self.engine.max_seq_len),
             {x for x in (*ends, *(params.stop_token_ids or ())) if x is not None and x >= 0},
-            None if self.tokenizer is None else text.Transcript(self.tokenizer, params),
+            None if self.tokenizer is None else text.Transcript(self.tokenizer, params, ids),
         )
 
     def _common_seed(self, prompts: list[list[int]], each: list[SamplingParams]) -> int:

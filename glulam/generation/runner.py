@@ -25,7 +25,7 @@ __all__ = ["ModelRunner", "SamplingConfig"]
 class SamplingConfig:
     """Greedy by default, since `top_k` is 1. A `top_k` or `top_p` of 0 is off.
 
-    `min_length` counts the end token. `length_penalty` only ranks beams.
+    `min_length` counts the end token. `length_penalty` and `early_stopping` concern only beams.
     """
 
     end_id: int | None
@@ -40,6 +40,7 @@ class SamplingConfig:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    early_stopping: int = 1
     min_length: int = 1
     stop_words_list: Any = None
     bad_words_list: Any = None
@@ -66,7 +67,7 @@ class SamplingConfig:
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
-            min_tokens=max(self.min_length - 1, 0),
+            min_tokens=max((self.min_length or 1) - 1, 0),
             end_id=self.end_id,
         )
 
@@ -112,9 +113,13 @@ class ModelRunner:
         """
         if isinstance(position_ids, SamplingConfig):
             position_ids, sampling_config = None, position_ids
+        if not isinstance(sampling_config, SamplingConfig | None):
+            raise ArgumentError(f"expected a SamplingConfig, not {sampling_config!r:.80}")
         config = copy.copy(sampling_config or SamplingConfig(None, None))
         refuse_unknown(config.update(**options) | {"position_ids": position_ids})
-        prompts = [torch.as_tensor(ids).flatten() for ids in batch_input_ids]
+        prompts = [
+            ids[0] if getattr(ids, "shape", ())[:-1] == (1,) else ids for ids in batch_input_ids
+        ]
         if not prompts:
             raise ArgumentError("batch_input_ids is empty; it needs at least 1 prompt")
         requests = [each[0] for _, each in self._llm._requests(prompts, config._params())]

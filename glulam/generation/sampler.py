@@ -35,9 +35,9 @@ class Sampler:
     def __init__(self, engine: DecoderEngine, device: torch.device) -> None:
         slots, self._device = engine.max_batch_size, device
         self._shape = slots, engine.vocab_size
-        self._settings = torch.zeros(6, slots, device=device)
+        self._settings = torch.zeros(6, slots, dtype=torch.float32, device=device)
         self._top_k = torch.zeros(slots, dtype=torch.int32, device=device)
-        self._draws = torch.zeros(slots, engine.max_seq_len, device=device)
+        self._draws = torch.zeros(slots, engine.max_seq_len, dtype=torch.float32, device=device)
         self._choose = choice.choose
         if engine.backend == "triton":
             self._choose = importlib.import_module("glulam.kernels.choose").choose
@@ -46,7 +46,7 @@ class Sampler:
     def _history(self) -> tuple[torch.Tensor, torch.Tensor]:
         """How often each token was generated, plus a half if the prompt has it; and which end."""
         with torch.inference_mode(False):
-            counts = torch.zeros(self._shape, device=self._device)
+            counts = torch.zeros(self._shape, dtype=torch.float32, device=self._device)
             return counts, counts.bool()
 
     def start(self, slot: int, request: Request) -> None:
@@ -63,8 +63,8 @@ class Sampler:
         self._top_k[slot] = max(params.top_k or 0, 0)
         if "temperature" in needs:
             generator = torch.Generator().manual_seed(request.seed)
-            draws = torch.rand(self._draws.shape[1] - first, generator=generator, device="cpu")
-            self._draws[slot, first:] = draws
+            draws = self._draws[slot, first:]
+            draws.copy_(torch.empty_like(draws, device="cpu").uniform_(generator=generator))
         if "penalties" in needs:
             counts, ends = (x[slot].zero_() for x in self._history)
             counts[request.prompt] = 0.5

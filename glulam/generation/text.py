@@ -10,10 +10,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from glulam.errors import ArgumentError, CheckpointError, require, whole_number
+from glulam.errors import ArgumentError, CheckpointError, require
 from glulam.generation.params import SamplingParams
 from glulam.runtime.storage.language import Language
 from glulam.safe_folder import CONFIG
+
+_CUT = "\ufffd"
+"""What the bytes of half a character are decoded as."""
 
 
 def load_tokenizer(source: Any) -> Any:
@@ -25,6 +28,10 @@ def load_tokenizer(source: Any) -> Any:
                 Path(folder, name).write_bytes(data)
             return load_tokenizer(folder)
     if not isinstance(source, str | os.PathLike):
+        if not hasattr(source, "apply_chat_template"):
+            raise ArgumentError(
+                f"expected a tokenizer of transformers, not a {type(source).__name__}"
+            )
         return source
     loader = require("transformers", "a tokenizer", "'glulam[hf]'").AutoTokenizer
     source = os.path.expanduser(source)  # noqa: PTH111 (a hub id is no path)
@@ -63,10 +70,8 @@ def _is_message(x: Any) -> bool:
 
 def encoded(prompt: Any, tokenizer: Any, params: SamplingParams) -> tuple[str | None, list[int]]:
     """The text, if there is one, and the ids of a prompt: text, ids, or chat messages."""
-    prompt, special = (
-        prompt.tolist() if hasattr(prompt, "tolist") else prompt,
-        params.add_special_tokens,
-    )
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    special = params.add_special_tokens
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
         raise ArgumentError(
             f"a prompt is text, a list of ids or a list of chat messages, not {prompt!r:.80}"
@@ -74,37 +79,53 @@ def encoded(prompt: Any, tokenizer: Any, params: SamplingParams) -> tuple[str | 
     if not prompt:
         return None, []
     if _is_message(prompt[0]):
-        if not needed(tokenizer, "a chat").chat_template:
-            raise ArgumentError("the tokenizer has no chat template; pass the prompt as text")
-        prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-        special = False  # the template has them
+        prompt, special = _templated(prompt, needed(tokenizer, "a chat")), False
     if isinstance(prompt, str):
         return prompt, needed(tokenizer, "text").encode(prompt, add_special_tokens=special)
-    return None, [whole_number("an id", token, 2**63, -(2**63)) for token in prompt]
+    if wrong := [x for x in prompt if not _is_number(x) or isinstance(x, bool) or x % 1]:
+        raise ArgumentError(f"an id must be a whole number, not {wrong[0]!r:.80}")
+    return None, list(map(int, prompt))
+
+
+def _templated(messages: Any, tokenizer: Any) -> str:
+    """The text has its special tokens already."""
+    if not tokenizer.chat_template:
+        raise ArgumentError("the tokenizer has no chat template; pass the prompt as text")
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template is a program, and may raise anything
+        raise ArgumentError(f"the chat template does not take these messages: {error}") from error
 
 
 class Transcript:
-    """The text of a growing list of tokens, which ends before the first of the stop strings."""
+    """The text that tokens add to a prompt, which ends before the first of the stop strings.
 
-    def __init__(self, tokenizer: Any, params: SamplingParams) -> None:
-        self._tokenizer, self._params = tokenizer, params
-        self.text, self._context, self._done = "", 0, 0
+    A token's text depends on the one before it, and a character may span several.
+    """
 
-    def _decoded(self, tokens: Sequence[int]) -> str:
+    def __init__(self, tokenizer: Any, params: SamplingParams, prompt: list[int]) -> None:
+        self._tokenizer, self._params, self.text, self._done = tokenizer, params, "", 0
+        self._context = [] if _CUT in self._decoded(prompt[-1:]) else prompt[-1:]
+
+    def _decoded(self, tokens: list[int]) -> str:
         skip = self._params.skip_special_tokens
         return self._tokenizer.decode(
             tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False
         )
 
-    def catch_up(self, tokens: Sequence[int], final: bool) -> str | None:
+    def catch_up(self, tokens: list[int], final: bool) -> str | None:
         """Take in the new tokens, and give the stop string that they complete, if any.
 
-        A token's text depends on the one before it, and a character may span several.
+        A character that is still unfinished at the end is left out.
         """
-        known, grown = (self._decoded(tokens[self._context : end]) for end in (self._done, None))
-        if len(grown) > len(known) and (final or not grown.endswith("\ufffd")):
+        new, known = tokens[self._done :], self._decoded(self._context)
+        tries = (self._decoded(self._context + new[: -n or None]) for n in range(4 if final else 1))
+        grown = next((text for text in tries if not text.endswith(_CUT)), None)
+        if grown is None:
+            grown = self._decoded(self._context + new) if final else known
+        if len(grown) > len(known):
             self.text += grown[len(known) :]
-            self._context, self._done = self._done, len(tokens)
+            self._context, self._done = new, len(tokens)
         found = [(self.text.index(x), x) for x in self._params.stop_strings if x in self.text]
         if found:
             self.text = self.text[: min(found)[0]]

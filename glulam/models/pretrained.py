@@ -96,6 +96,8 @@ class PretrainedModel(Module, metaclass=_Completed):
         """The layers divide themselves; this only keeps the config true."""
         refuse("pipeline stages; use tp_size", pp_size=mapping.has_pp())
         self.config.mapping, self.config.use_parallel_embedding = mapping, mapping.has_tp()
+        if "mapping" in vars(self):  # as TensorRT-LLM's models keep it
+            self.mapping = mapping
 
     def quantized_(self) -> None:
         """Bring the config up to date with the linears' schemes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -52,15 +52,21 @@ class DecoderEngine(Engine):
         return self._inputs[0].range(1).max[1]
 
     @property
-    def unallocated_bytes(self) -> int:
-        """Those of the cache, until the first call allocates it."""
-        return 0 if self._program._state else self._program.description.state_bytes
+    def cache_dtype(self) -> torch.dtype:
+        """The model's own."""
+        return self._program.description.state[0].dtype
+
+    def allocate(self, device: torch.device) -> None:
+        """Make the cache now, and not at the first call. A torch engine then stays on `device`."""
+        self._program.state_on(device)
 
     def __call__(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> Any:
         """[batch, length] to [batch, length, vocabulary]. Padding gets zeros."""
         ids = input_ids
         if not isinstance(ids, torch.Tensor) or ids.dtype not in (torch.int32, torch.int64):
             raise ArgumentError(f"input_ids must be a tensor of integers, not {ids!r:.80}")
+        if not isinstance(attention_mask, torch.Tensor | None):
+            raise ArgumentError(f"attention_mask must be a tensor, not {attention_mask!r:.80}")
         shown = torch.ones_like(ids) if attention_mask is None else attention_mask
         if ids.dim() != 2 or shown.shape != ids.shape or shown.is_floating_point():
             raise ArgumentError(
@@ -141,6 +147,9 @@ class DecoderEngine(Engine):
     def _read_of(self, inputs: Sequence[Any]) -> list[Any]:
         named = dict(zip(INPUTS, inputs, strict=True))
         return [named[port.name] for port in self._inputs]
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("a decoder's engine cannot be pickled or copied; save it, and load it")
 
     def __repr__(self) -> str:
         place = f"rank {self.mapping.rank} of {self.mapping.world_size}"

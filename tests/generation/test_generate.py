@@ -102,6 +102,16 @@ def test_a_seed_fixes_a_text_whatever_runs_beside_it(ahead):
     assert len({tuple(output.token_ids) for result in many for output in result.outputs}) == 4
 
 
+def test_torchs_default_dtype_changes_no_token():
+    model, params = decoder(), SamplingParams(max_tokens=10, temperature=1, seed=0)
+    expected = tokens_of(llm_of(model).generate([[1]], params))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert tokens_of(llm_of(model).generate([[1]], params)) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_samples_follow_the_models_probabilities():
     model, (prompt,) = decoder(), prompts_of(4)
     params = SamplingParams(max_tokens=1, temperature=0.5, top_k=4, n=600, seed=0)
@@ -158,7 +168,7 @@ def test_a_bad_prompt_is_refused_before_any_work(prompt, message):
     llm = llm_of(decoder())
     with pytest.raises(ArgumentError, match=message):
         llm.generate([[1, 2], prompt])
-    assert llm.engine.unallocated_bytes
+    assert not any(cache.any() for cache in llm.engine._program._state.values())
 
 
 @pytest.mark.parametrize(
@@ -262,3 +272,6 @@ def test_model_runner_gives_tensorrt_llms_layout(tmp_path):
     assert [*runner.generate(given, config, streaming=True, max_new_tokens=4)][-1].tolist() == rows
     with pytest.raises(ArgumentError, match="no beam search"):
         runner.generate(given, config, num_beams=2)
+    for wrong in (given[1], [torch.ones(2, 2).int()]):
+        with pytest.raises(ArgumentError, match=r"a prompt is text|an id must be"):
+            runner.generate(wrong, config)

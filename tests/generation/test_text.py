@@ -82,7 +82,7 @@ def test_a_character_of_three_tokens_is_never_cut():
         "a \U0001fab5\U0001fa9a b",
     )
     tokens = tokenizer.encode(text)
-    request = Request([0], params, 0, 99, (), Transcript(tokenizer, params))
+    request = Request([0], params, 0, 99, (), Transcript(tokenizer, params, [0]))
     seen = [request.add(token) or request.text() for token in tokens]
     assert len(tokens) >= 8 and seen[-1] == text
     assert all(text.startswith(part) for part in seen)

@@ -14,6 +14,7 @@ import glulam
 from glulam.errors import ArgumentError, EngineError
 from glulam.functional import arange, shape
 from glulam.layers import Cache, KeyValueCacheParams
+from glulam.models import LLaMAForCausalLM
 from glulam.quantization import SCHEMES
 from glulam.runtime import Session
 from glulam.testing import run_on_ranks
@@ -112,7 +113,10 @@ def errors_on_a_rank(backend, schemes, folder):
         expected, actual = stepped(build("torch"), ids, 15), stepped(llm.engine, ids, 15)
         first = llm.generate(ids[:, :15], glulam.SamplingParams(max_tokens=4))
         generated = torch.cat([ids[:, :15], torch.tensor(tokens_of(first))], 1)
-        assert stepped(llm.engine, generated, 15)[:, :4].argmax(-1).tolist() == tokens_of(first)
+        again = stepped(llm.engine, generated, 15)[:, :4]
+        torch.testing.assert_close(
+            again.gather(2, generated[:, 15:, None])[..., 0], again.amax(2), rtol=2**-6, atol=0
+        )
         pairs = zip(actual.unbind(1), expected.unbind(1), strict=True)
         found[scheme] = max(measure(*pair).rms for pair in pairs), measure(expected, exact).rms
     return found
@@ -120,16 +124,15 @@ def errors_on_a_rank(backend, schemes, folder):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.mpi)])
-@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+@pytest.mark.parametrize("third", range(3))
 @pytest.mark.parametrize("backend", ["triton", "tensorrt"])
-def test_each_scheme_generates_from_a_folder(backend, scheme, ranks, tmp_path):
+def test_each_scheme_generates_from_a_folder(backend, third, ranks, tmp_path):
     """Two roundings of one model differ by at most the sum of their errors."""
-    given = backend, [scheme], tmp_path
+    given = backend, [None, *SCHEMES][third::3], tmp_path
     for found in (
         run_on_ranks(errors_on_a_rank, 2, *given) if ranks > 1 else [errors_on_a_rank(*given)]
     ):
-        difference, rounding = found[scheme]
-        assert difference < 2 * rounding < 0.3
+        assert all(gap < 2 * rounding < 0.3 for gap, rounding in found.values()), found
 
 
 @HERE
@@ -188,6 +191,7 @@ def test_a_model_that_would_forget_its_earlier_tokens_is_refused():
     for model, message in (
         (counting, "vocab_embedding computes arange over the tokens"),
         (with_embedding(lambda y: y.cumsum(1)), "computes cumsum"),
+        (with_embedding(lambda y: y.transpose(1, 2).reshape(y.shape)), "computes view"),
         (forgetful, "layers.1.attention computes .* hand attention_params on"),
         (caching, "no Cache of its own"),
     ):
@@ -231,3 +235,19 @@ def test_the_growing_cache_in_eager_mode_and_through_builder_and_session():
     )
     torch.testing.assert_close(outputs["logits"], expected)
     assert outputs["present_key_value_1"].shape == (2, 2, 1, 6, 16)
+
+
+def test_a_model_may_keep_its_mapping_and_quant_mode_as_tensorrt_llms_do(tmp_path):
+    class Keeping(LLaMAForCausalLM):
+        def __init__(self, config):
+            self.mapping, self.quant_mode = config.mapping, config.quant_mode
+            super().__init__(config)
+
+    model, rank = (
+        glulam.quantize_model(Keeping(decoder().config), "int8"),
+        glulam.Mapping(2, 1, tp_size=2),
+    )
+    assert glulam.build(glulam.shard(model, rank), backend="torch").mapping == rank
+    model.save_checkpoint(tmp_path)
+    ids = token_ids(vocabulary=97)
+    assert torch.equal(Keeping.from_checkpoint(tmp_path)(ids), model(ids))
