@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,9 +52,9 @@ def rank_file(rank: int) -> str:
     return f"rank{rank}.safetensors"
 
 
-def names_of(path: str, layer: torch.nn.Module) -> dict[str, str]:
-    """The names of a layer's tensors, by parameter."""
-    names = {name: f"{path}.{name}".lstrip(".") for name in own_tensors(layer)}
+def names_of(path: str, layer: torch.nn.Module, held: Collection[str] = ()) -> dict[str, str]:
+    """The names of a layer's tensors, by parameter: of those `held`, or else of its own."""
+    names = {name: f"{path}.{name}".lstrip(".") for name in held or own_tensors(layer)}
     scheme = scheme_of(layer)
     if scheme and (scheme.weight.rows, scheme.weight.columns) == (1, None):
         names[WEIGHT_SCALE] = f"{path}.per_channel_scale"

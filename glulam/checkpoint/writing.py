@@ -56,9 +56,10 @@ def _tensors(part: Part) -> dict[str, torch.Tensor]:
     layers = holders(part) if isinstance(part, PretrainedModel) else _linears(part)
     tensors, seen = {}, set()
     for path, layer in layers.items():
-        names = names_of(path, layer)
-        coded = layer.stored_tensors() if is_linear(layer) else {}
-        for key, data in (own_tensors(layer) | coded).items():
+        held = own_tensors(layer) if isinstance(part, PretrainedModel) else {}
+        held |= layer.stored_tensors() if is_linear(layer) else {}
+        names = names_of(path, layer, held)
+        for key, data in held.items():
             data = data.flatten() if names[key].endswith("per_channel_scale") else data
             shared = data.untyped_storage() in seen  # safetensors refuses shared memory
             seen.add(data.untyped_storage())

@@ -14,7 +14,6 @@ import torch
 from glulam.builder.decoders import is_decoder
 from glulam.hf.blocks import mlps_of
 from glulam.hf.swap import accelerate
-from glulam.layers import MLP, Attention
 from glulam.quantization.schemes import SchemeLike
 from glulam.transforms.calibrate import Observer, evaluating, watching
 from glulam.transforms.quantize import quantize_model
@@ -99,7 +98,7 @@ def quantize_decoder_and_compare(
 
     with ExitStack() as hooks:
         for path, block in model.named_modules():
-            if isinstance(block, Attention | MLP):
+            if hasattr(block, "divide_"):
                 hook = partial(compare, path)
                 hooks.enter_context(block.register_forward_hook(hook, with_kwargs=True))
         before = perplexity(model, batches)
