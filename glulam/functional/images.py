@@ -25,8 +25,9 @@ from glulam.functional.elementwise import (
 )
 from glulam.functional.indexing import pad, take
 from glulam.functional.lengths import Lengths, arange, lengths
+from glulam.functional.products import matmul
 from glulam.functional.reductions import sum as total
-from glulam.functional.shapes import reshape, squeeze, unsqueeze
+from glulam.functional.shapes import permute, reshape, squeeze, transpose, unsqueeze
 from glulam.functional.size import Size
 from glulam.functional.tensor import Value, apply
 from glulam.graph.shapes import spec_of
@@ -142,6 +143,41 @@ def _convolve(
         transposed=transposed,
     )
     return squeeze(y, 0) if lone else y
+
+
+def convolve_by_matmul(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    *,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    transposed: bool,
+) -> Any:
+    """The convolution op, made of others. It copies `x` once for each entry of the kernel."""
+    (batch, channels), kernel = x.shape[:2], weight.shape[2:]
+    for axis, size, step, margin, gap in zip(
+        (-2, -1), kernel, stride, padding, dilation, strict=True
+    ):
+        length, reach = x.shape[axis], gap * (size - 1) + 1 - 2 * margin
+        count = (length - 1) * step + reach if transposed else (length - reach) // step + 1
+        places = unsqueeze(arange(0, count, torch.int32), 1)
+        offsets = torch.arange(size, dtype=torch.int32) * gap - margin
+        spots = places * step + offsets
+        if transposed:  # an entry of the input reaches every `step`-th place of the result
+            spots = where((places - offsets) % step == 0, (places - offsets) // step, -1)
+        inside = _along(axis, (spots >= 0) & (spots < length))
+        x = where(inside, take(x, clip(spots, 0, length - 1), axis), 0)
+    height, width, inputs = x.shape[2], x.shape[4], channels // groups
+    depth = inputs * math.prod(kernel)
+    windows = reshape(permute(x, [0, 1, 3, 5, 2, 4]), [batch, groups, depth, height * width])
+    if transposed:
+        weight = transpose(reshape(weight, [groups, inputs, *weight.shape[1:]]), 1, 2)
+    y = matmul(reshape(weight, [groups, -1, depth]), windows)
+    y = reshape(y, [batch, groups * y.shape[2], height, width])
+    return y if bias is None else y + _along(-3, bias)
 
 
 def _along(axis: int, x: Value) -> Any:

@@ -191,3 +191,22 @@ def test_several_convolutions_of_one_input(groups, mode, dtype):
         ]
 
     check(lambda x: three(images, x), lambda x: three(F, x), mode, dtype, SHAPES)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("groups", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("stride", "padding", "dilation"),
+    [((1, 1), (0, 0), (1, 1)), ((2, 3), (1, 2), (1, 2)), ((3, 1), (4, 0), (2, 1))],
+)
+def test_a_convolution_made_of_other_ops_is_torchs(stride, padding, dilation, groups, transposed):
+    weight = WEIGHT.repeat(1, 2, 1, 1)[:, : 4 // groups] + torch.arange(4 // groups)[:, None, None]
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    theirs = F.conv_transpose2d if transposed else F.conv2d
+    check(
+        lambda x: images.convolve_by_matmul(x, weight, BIAS, **geometry, transposed=transposed),
+        lambda x: theirs(x, weight, BIAS, **geometry),
+        "torch",
+        "float32",
+        SHAPES,
+    )

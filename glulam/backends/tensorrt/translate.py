@@ -24,6 +24,7 @@ from glulam.graph.shapes import (
     Dim,
     Length,
     Shape,
+    Spec,
     dims_in,
     evaluate,
     greatest,
@@ -109,6 +110,24 @@ class Translator:
     def translated(self, x: Tensor) -> ITensor:
         """The way back from `recorded`."""
         return self.tensor(x._read())
+
+    def adopted(self, tensor: ITensor, spec: Spec) -> Node:
+        """A node for a tensor that a lowering has made of TensorRT's own layers."""
+        node = Node("foreign", (), {"trt_tensor": tensor}, spec, self.add.path)
+        self.tensors[node] = tensor
+        return node
+
+    def late(self, node: Node, after: Node) -> Node:
+        """`node`, which if it is a constant is made to wait for the floats `after`.
+
+        TensorRT-RTX 1.6 gave wrong values for attention in 16 bits that had constant operands.
+        """
+        if node not in self.fixed or not api.is_rtx():
+            return node
+        add, magnitudes = self.add, self.add.unary("ABS", self.float32(after))
+        largest = add.reshape(add.reduce("MAX", magnitudes, range(len(after.shape))), ())
+        never, zero = add.binary("EQUAL", largest, -1.0), torch.zeros((), dtype=node.dtype)
+        return self.adopted(add.select(never, add.constant(zero), self.tensor(node)), spec_of(node))
 
     def float32(self, node: Node) -> ITensor:
         return self.add.cast(self.tensor(node), torch.float32)

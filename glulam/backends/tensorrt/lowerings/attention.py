@@ -29,6 +29,7 @@ def _attention(
 ) -> ITensor:
     add, trt = t.add, t.add.trt
     api.need_layer(t.network, "add_attention_v2", "attention layer")
+    k, v, mask = t.late(k, q), t.late(v, q), mask and t.late(mask, q)
     # TensorRT-RTX 1.6 crashes where two in float32 have equal queries, so each scales its own.
     earlier = sum(x.op == "attention" for x in t.tensors)
     factor = 1 + earlier / 64 if q.dtype == torch.float32 else 1

@@ -48,13 +48,18 @@ def _write(t: Translator, node: Node, *operands: Node | None) -> ITensor:
 def _recall(
     t: Translator,
     node: Node,
-    *operands: Node | None,
+    queries: Node,
+    held: Node,
+    firsts: Node,
+    *others: Node | None,
     scale: float,
     window: int | None,
     cap: float | None,
 ) -> ITensor:
     """A mask would not stop a NaN that an earlier prompt has left, so those become zeros."""
-    q, cache, starts, slots, slopes = map(t.recorded, operands)
+    q, cache, starts, slots, slopes = map(
+        t.recorded, (queries, held, t.late(firsts, queries), *others)
+    )
     starts, keys = _inside(starts, cache, q), torch.arange(cache.shape[2], dtype=torch.int32)
     own = unsqueeze(starts, 1) + beside(q, arange(0, q.shape[2], torch.int32))
     ages = expand_dims(own, (1, 3)) - keys
