@@ -123,6 +123,39 @@ class Mapping:
         return next(group for group in self.pp_groups if self.rank in group)
 
     @property
+    def moe_tp_rank(self) -> int:
+        return self.tp_rank // self.moe_ep_size
+
+    @property
+    def moe_ep_rank(self) -> int:
+        return self.tp_rank % self.moe_ep_size
+
+    @property
+    def moe_tp_groups(self) -> list[list[int]]:
+        """The ranks that hold the same experts, and divide their channels."""
+        size = self.moe_ep_size
+        return [group[first::size] for group in self.tp_groups for first in range(size)]
+
+    @property
+    def moe_ep_groups(self) -> list[list[int]]:
+        """The ranks that hold the same channels, and divide the experts."""
+        starts = range(0, self.world_size, self.moe_ep_size)
+        return [list(range(start, start + self.moe_ep_size)) for start in starts]
+
+    @property
+    def moe_tp_group(self) -> list[int]:
+        return self.tp_group[self.moe_ep_rank :: self.moe_ep_size]
+
+    @property
+    def moe_ep_group(self) -> list[int]:
+        return self.moe_ep_groups[self.rank // self.moe_ep_size]
+
+    def ep_experts(self, num_experts: int) -> list[int]:
+        """This rank's experts. Where they do not divide evenly, the last ranks have fewer."""
+        count = -(-whole_number("num_experts", num_experts, MOST_RANKS) // self.moe_ep_size)
+        return list(range(num_experts)[self.moe_ep_rank * count :][:count])
+
+    @property
     def cp_group(self) -> list[int]:
         return [self.rank]
 
@@ -136,6 +169,12 @@ class Mapping:
 
     def has_tp(self) -> bool:
         return self.tp_size > 1
+
+    def has_moe_tp(self) -> bool:
+        return self.moe_tp_size > 1
+
+    def has_moe_ep(self) -> bool:
+        return self.moe_ep_size > 1
 
     def has_cp(self) -> bool:
         return False

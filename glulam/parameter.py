@@ -166,6 +166,13 @@ def _moved(data: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) 
     return convert(data) if probe.dtype == data.dtype else data.to(probe.device)
 
 
+class Float32Parameter(Parameter):
+    """One that `half` and the like leave in float32, since a router's choice may hang on a bit."""
+
+    def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return _moved(self.data, convert)
+
+
 class QuantizedWeight(Parameter):
     """Holds codes, or float values that wait to be quantized with the layer's scale.
 

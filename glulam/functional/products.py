@@ -148,7 +148,7 @@ def linear(
     if dtype is None and isinstance(input, Quantized):
         raise ArgumentError("a linear of a quantized input needs the dtype of its result")
     return product(
-        input, weight, bias, as_float_dtype(_parts(input)[0].dtype if dtype is None else dtype)
+        input, weight, bias, as_float_dtype(parts_of(input)[0].dtype if dtype is None else dtype)
     )
 
 
@@ -160,13 +160,13 @@ def product(
     wide: bool = False,
 ) -> Any:
     """`linear`, whose sums stay in float32 if it is `wide`."""
-    x, x_scale, x_format = _parts(input)
-    weight, weight_scale, weight_format = _parts(weight)
+    x, x_scale, x_format = parts_of(input)
+    weight, weight_scale, weight_format = parts_of(weight)
     attrs = {"x_format": x_format, "weight_format": weight_format, "dtype": dtype}
     return apply(
         "linear", x, weight, bias, x_scale, weight_scale, **attrs, **{"wide": True} if wide else {}
     )
 
 
-def _parts(x: Value | Quantized[Any]) -> tuple[Value, Value | None, Format | None]:
+def parts_of(x: Value | Quantized[Any]) -> tuple[Value, Value | None, Format | None]:
     return (x.codes, x.scale, x.format) if isinstance(x, Quantized) else (x, None, None)

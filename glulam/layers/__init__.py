@@ -1,5 +1,6 @@
 """The layers. Each quantizes and shards itself, through its `quantize_` and `shard_`."""
 
+from glulam.functional.experts import Routing
 from glulam.layers.activation import Mish
 from glulam.layers.attention import (
     Attention,
@@ -17,11 +18,13 @@ from glulam.layers.embedding import Embedding, PromptTuningEmbedding
 from glulam.layers.linear import ColumnLinear, Linear, RowLinear
 from glulam.layers.lora import LoraParams
 from glulam.layers.mlp import MLP, FusedGatedMLP, GatedMLP
+from glulam.layers.moe import MOE, MixtureOfExperts, MoeConfig, SharedMoE
 from glulam.layers.norm import GroupNorm, LayerNorm, RmsNorm
 from glulam.layers.pooling import AvgPool2d
 
 __all__ = [
     "MLP",
+    "MOE",
     "Attention",
     "AttentionMaskType",
     "AttentionParams",
@@ -42,9 +45,13 @@ __all__ = [
     "Linear",
     "LoraParams",
     "Mish",
+    "MixtureOfExperts",
+    "MoeConfig",
     "PositionEmbeddingType",
     "PromptTuningEmbedding",
     "RmsNorm",
+    "Routing",
     "RowLinear",
+    "SharedMoE",
     "shard_together",
 ]

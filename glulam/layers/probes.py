@@ -43,6 +43,11 @@ def is_plain(linear: Any) -> bool:
     return untouched or _passes_through(linear, "_product", widths, linear)
 
 
+def is_untouched(layer: torch.nn.Module) -> bool:
+    """Whether this layer and all inside it are ours, with no `forward` or hook of the user's."""
+    return all(is_stock(x) and not _has_hooks(x) for x in layer.modules())
+
+
 def all_are_hooked() -> bool:
     """Whether a global hook runs around the `forward` of every module."""
     everywhere = torch.nn.modules.module

@@ -90,20 +90,25 @@ class ShardedLinear(Module):
             split.ranks,
         )
         shape = tuple(self._split.local_size if a == self._axis else self._whole[a] for a in (0, 1))
-        self.out_features, self.in_features = shape
+        (self.out_features, self.in_features), each = shape, self._leading
         for name in ("bias", INPUT_SCALE, *_PARAMETERS.values()):
             self._parameters.pop(name, None)
         if scheme is None:
-            self.weight = Parameter(shape=shape, dtype=self._dtype)
+            self.weight = Parameter(shape=(*each, *shape), dtype=self._dtype)
         else:
-            self.weight = QuantizedWeight.random(shape, self._dtype, scheme.weight.dtype)
-        bias = Parameter(shape=shape[:1], dtype=self._dtype) if self._has_bias else None
+            self.weight = QuantizedWeight.random((*each, *shape), self._dtype, scheme.weight.dtype)
+        bias = Parameter(shape=(*each, shape[0]), dtype=self._dtype) if self._has_bias else None
         self.register_parameter("bias", bias)
         for name, part in self._parts().items():
             if name not in self._parameters:
-                setattr(self, name, Scale.unset(name, part.shape(shape), part.dtype))
+                setattr(self, name, Scale.unset(name, (*each, *part.shape(shape)), part.dtype))
         if scheme:
             self.requires_grad_(False)
+
+    @property
+    def _leading(self) -> tuple[int, ...]:
+        """The axes that each parameter has before those of one linear."""
+        return ()
 
     def _reallocate(self, split: Split, scheme: Scheme | None) -> None:
         """Like `_allocate`, for a layer that already has parameters."""
@@ -135,7 +140,7 @@ class ShardedLinear(Module):
         return self._whole
 
     @property
-    def division(self) -> tuple[int, Split]:
+    def division(self) -> tuple[int, Any]:
         """The weight's axis that the ranks divide, and how."""
         return self._axis, self._split
 
@@ -230,19 +235,30 @@ class ShardedLinear(Module):
             return self.weight
         if not torch.compiler.is_compiling() and not self.weight.isfinite().all():
             raise ArgumentError("the weight holds a NaN or an infinity, which has no code")
-        return self._format.encode(self.weight, self.weights_scaling_factor.checked())
+        return self._encoded(self._format)
+
+    def _encoded(self, format: Format) -> torch.Tensor:
+        return format.encode(self.weight, self.weights_scaling_factor.checked())
 
     def _product(self, x: Value, bias: Parameter | None, wide: bool = False) -> Any:
         """x W^T + bias on this rank, in float32 if `wide`."""
         self._check(x)
-        scheme, format = self.scheme, self._format
-        if scheme is None or format is None:
+        if self.scheme is None:
             if wide and self._is_autocast(x):  # which would narrow the sums with the operands
                 operands = cast(x, torch.float16), cast(self.weight, torch.float16)
                 with torch.autocast(self.weight.device.type, enabled=False):
                     return product(*operands, bias, torch.float16, wide)
             return product(x, self.weight, bias, self.dtype, wide)
+        (weight, scale), format = self._quantized_for(x), self.scheme.activation
+        input = quantize_to(x, format, scale) if format else x
+        return without_gradient(
+            product(input, weight, bias, self.dtype, wide), x, "a quantized linear"
+        )
+
+    def _quantized_for(self, x: Value) -> tuple[Quantized[Any], Any]:
+        """The weight, and a static scheme's scale for the input, as a call on `x` takes them."""
         codes: Value
+        format: Any = self._format
         scales: dict[str, Any] = {n: self._parameters.get(n) for n in (WEIGHT_SCALE, INPUT_SCALE)}
         if isinstance(x, Tensor):  # the weight and its scale are read when the engine is built
             attrs = {"value": self.weight, "read": self._codes}
@@ -251,11 +267,7 @@ class ShardedLinear(Module):
         else:
             scales = {name: s if s is None else s.checked() for name, s in scales.items()}
             codes = self._codes()
-        weight = Quantized(codes, scales[WEIGHT_SCALE], format)
-        input = quantize_to(x, scheme.activation, scales[INPUT_SCALE]) if scheme.activation else x
-        return without_gradient(
-            product(input, weight, bias, self.dtype, wide), x, "a quantized linear"
-        )
+        return Quantized(codes, scales[WEIGHT_SCALE], format), scales[INPUT_SCALE]
 
     def _check(self, x: Value) -> None:
         if not isinstance(x, Tensor | torch.Tensor):

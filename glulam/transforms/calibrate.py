@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from glulam import logger
 from glulam.distributed import collectives
 from glulam.errors import ArgumentError
+from glulam.layers.experts import ExpertLinear
 
 SAMPLE_TOKENS = 512
 """The most tokens that are kept of a layer's inputs, to measure its error on."""
@@ -121,23 +123,30 @@ class Observer:
         self._keep_sample, self._stride = keep_sample, 1
         self._largest = torch.tensor([-1.0], device=next(linear.parameters()).device)
 
-    def add(self, x: torch.Tensor) -> None:
+    def add(self, x: Any, visible: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> None:
+        """`visible` leaves out the tokens that are only padding."""
+        x = self._sampled(visible(x))
+        if x.numel():
+            self._largest = torch.maximum(self._largest, x.abs().max().float())
+
+    def _sampled(self, x: torch.Tensor) -> torch.Tensor:
+        """Keep some of `x`, and give its real channels."""
         if self._keep_sample:
             tokens = x.reshape(-1, x.shape[-1])[:: self._stride]
             sample = tokens if self.sample is None else torch.cat([self.sample, tokens])
             while len(sample) > SAMPLE_TOKENS:
                 sample, self._stride = sample[::2], self._stride * 2
             self.sample = sample.clone()
-        if hasattr(self.linear, "unpadded"):
-            x = self.linear.unpadded(x)
-        if x.numel():
-            self._largest = torch.maximum(self._largest, x.abs().max().float())
+        return self.linear.unpadded(x) if hasattr(self.linear, "unpadded") else x
 
     def maximum(self, name: str) -> torch.Tensor:
         """The largest magnitude over the linear's whole group, if a scale can come from it."""
         largest = self._largest
         if getattr(self.linear, "tp_size", 1) > 1:
             largest = collectives.all_gather(largest, tuple(self.linear.tp_group or ())).amax(0)
+        return self._checked(name, largest)
+
+    def _checked(self, name: str, largest: torch.Tensor) -> torch.Tensor:
         if 0 < (value := largest.item()) < torch.inf:
             return largest
         fault = "no data" if value < 0 else "only zeros" if value == 0 else f"a non-finite {value}"
@@ -145,6 +154,45 @@ class Observer:
             f"calibration gave {name or type(self.linear).__name__} {fault}; "
             "pass batches of real, finite inputs"
         )
+
+
+class ExpertObserver(Observer):
+    """The same for each expert. One that saw nothing takes the largest of the others' maxima."""
+
+    def __init__(self, linear: ExpertLinear, keep_sample: bool) -> None:
+        super().__init__(linear, keep_sample)
+        self._largest = self._largest.repeat(len(linear.weight))
+
+    def add(self, x: Any, visible: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> None:
+        rows = self._sampled(visible(x.x.flatten(-2)).unflatten(-1, x.x.shape[-2:]))
+        experts = visible(x.experts).long()
+        own = (experts >= 0) & (experts < len(self._largest))
+        if rows.numel():
+            maxima = rows.abs().amax(-1).float().expand(experts.shape)
+            self._largest.scatter_reduce_(0, experts[own], maxima[own], "amax")
+
+    def maximum(self, name: str) -> torch.Tensor:
+        mapping, maxima = self.linear.mapping, self._largest
+        if mapping.has_tp():
+            maxima = collectives.all_gather(maxima, tuple(mapping.tp_group))
+        maxima = maxima.view(mapping.moe_tp_size, -1).amax(0)
+        largest = self._checked(name, maxima.amax(0, keepdim=True))
+        idle = (maxima[: self.linear.num_experts] <= 0).nonzero().flatten().tolist()
+        if idle and mapping.tp_rank == 0:
+            logger.warning(
+                "calibration sent no token to %d experts of %s, such as expert %d, so those take "
+                "the widest scale of the others; calibrate on more text to give each its own",
+                len(idle),
+                name,
+                idle[0],
+            )
+        return maxima.where(maxima > 0, largest).view(mapping.moe_ep_size, -1, 1)[
+            mapping.moe_ep_rank
+        ]
+
+
+def observer_of(linear: Any, keep_sample: bool) -> Observer:
+    return (ExpertObserver if isinstance(linear, ExpertLinear) else Observer)(linear, keep_sample)
 
 
 def calibrate(
@@ -155,8 +203,8 @@ def calibrate(
         raise ArgumentError(f"calibration must hold input batches, not be {batches!r}")
     linears = {name: observer.linear for name, observer in observers.items()}
 
-    def observe(name: str, x: torch.Tensor) -> None:
-        observers[name].add(batch.visible(name, x))
+    def observe(name: str, x: Any) -> None:
+        observers[name].add(x, partial(batch.visible, name))
 
     with evaluating(model), watching(linears, observe):
         for given in [batches] if isinstance(batches, torch.Tensor | Mapping) else batches:

@@ -12,7 +12,7 @@ import torch
 from glulam.errors import ArgumentError
 from glulam.layers.channels import realign
 from glulam.quantization.schemes import SCHEMES, Scheme, SchemeLike, as_scheme
-from glulam.transforms.calibrate import Observer, calibrate
+from glulam.transforms.calibrate import Observer, calibrate, observer_of
 from glulam.transforms.copying import M, copied, layers_with
 from glulam.transforms.report import Report, layer_error
 from glulam.transforms.stock import with_our_linears
@@ -125,7 +125,7 @@ def observe(
     firsts = []
     for linears in groups:
         first = next(iter(linears))
-        observers |= {path: Observer(linear, path == first) for path, linear in linears.items()}
+        observers |= {path: observer_of(linear, path == first) for path, linear in linears.items()}
         firsts.append(observers[first])
     if calibration is not None:
         calibrate(model, observers, calibration)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -17,6 +17,7 @@ from glulam.graph.ops.record import (
     every_axis,
     expect,
     last_axis,
+    last_two_axes,
     sample,
 )
 from glulam.graph.shapes import Spec, broadcast_shapes, may_equal
@@ -94,10 +95,6 @@ def _matmul_rule(a: Spec, b: Spec) -> Spec:
     return Spec(a.dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
 
-def _last_two_axes(x: Spec) -> Iterable[int]:
-    return range(len(x.shape))[-2:]
-
-
 define(
     Op(
         name="linear",
@@ -110,7 +107,7 @@ define(
         name="matmul",
         rule=_matmul_rule,
         compute=lambda a, b: torch.matmul(a, b),
-        mixes=[last_axis, _last_two_axes],
+        mixes=[last_axis, last_two_axes],
         samples=lambda draw: [
             sample(draw(N, 8), draw(8, 4)),
             sample(draw(2, 1, 4, N), draw(3, N, 8)),

@@ -124,6 +124,10 @@ def last_axis(x: Spec, **attrs: Any) -> Iterable[int]:
     return range(len(x.shape))[-1:]
 
 
+def last_two_axes(x: Spec, **attrs: Any) -> Iterable[int]:
+    return range(len(x.shape))[-2:]
+
+
 def given_axis(x: Spec, *, axis: int, **attrs: Any) -> Iterable[int]:
     return (axis,)
 

@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from glulam.graph.node import Graph, Node
 from glulam.graph.ops import OPS
-from glulam.graph.shapes import spec_of
+from glulam.graph.shapes import names_in, spec_of
 
 
 def is_tokenwise(graph: Graph) -> bool:
@@ -15,19 +15,30 @@ def is_tokenwise(graph: Graph) -> bool:
         return False
     (x,), (y,) = graph.inputs.values(), graph.outputs.values()
     varying = [node for node in graph.nodes if node not in graph.fixed]
-    return y not in graph.fixed and all(
-        node.shape and node.shape[:-1] == x.shape[:-1] and _keeps_rows(node, graph.fixed)
-        for node in varying
-    )
+    tokens = x.shape[:-1]
+    if any(node.op == "grouped_linear" for node in varying) and len(tokens) == 1:
+        fits = (n.shape[:1] == tokens and not names_in(*n.shape[1:]) for n in varying)
+    else:
+        fits = (bool(n.shape) and n.shape[:-1] == tokens for n in varying)
+    if y in graph.fixed or not all(fits) or y.shape[:-1] != tokens:
+        return False
+    return all(_keeps_rows(node, graph.fixed, len(tokens)) for node in varying)
 
 
-def _keeps_rows(node: Node, fixed: Container[Node]) -> bool:
-    """No row of a varying operand meets another, and a fixed one is the same for every row."""
+def _keeps_rows(node: Node, fixed: Container[Node], leading: int) -> bool:
+    """No token of a varying operand meets another, and a fixed one is the same for every token.
+
+    Among experts, a token has an axis of its own after the `leading` ones, which a view may add.
+    """
     if node.op not in OPS:
         return node.op in ("input", "result")
+    if node.op in ("view", "expand") and len(node.shape) > leading + 1:
+        return node.operands[0] not in fixed
     for position, x in enumerate(node.inputs):
         mixed = OPS[node.op].mixed_axes(position, spec_of(x), node.attrs) if x else set()
-        for axis, length in enumerate(x.shape[:-1] if x else ()):
-            if (axis not in mixed and length != 1) if x in fixed else axis in mixed:
+        if x and x in fixed:
+            if any(axis not in mixed and n != 1 for axis, n in enumerate(x.shape[:-1])):
                 return False
+        elif not mixed.isdisjoint(range(leading)):
+            return False
     return True

@@ -5,6 +5,7 @@ from glulam.backends.tensorrt.lowerings import (  # noqa: F401
     cache,
     collectives,
     elementwise,
+    experts,
     images,
     indexing,
     products,
