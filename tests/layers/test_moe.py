@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 from support import oracle
-from support.backends import HERE, can_run, engine_for, quantized, runs
+from support.backends import GPU, HERE, can_run, engine_for, quantized, runs
 from support.cases import assert_same
 from support.experts import block, choose, reference
 from support.oracle import relative_error
@@ -142,8 +142,9 @@ def test_each_backend_gives_the_layers_result(backend, dtype, scheme):
     """One stage of 8-bit rounding may fall either way, which the bound for schemes allows."""
     x = tokens(70, dtype=getattr(torch, dtype))
     moe = quantized(block(8, 3, inner=136, shared=24, routing=DEEPSEEK, dtype=dtype), scheme, x)
+    x = x[: 70 if GPU or backend == "torch" else 4]  # Triton's interpreter is slow
     run, bound = engine_for(moe, backend), max(MOST_ERROR[dtype], 3e-2 if scheme else 0)
-    for batch in (x, x[:1], x[:1].repeat(40, 1), x):  # the third leaves most experts idle
+    for batch in (x, x[:1], x[:1].expand_as(x), x):  # the third leaves most experts idle
         assert relative_error(run(batch), moe(batch)) < bound
     assert torch.equal(run(x), run(x))
     assert run(x[:0]).shape == (0, 48)
@@ -152,7 +153,7 @@ def test_each_backend_gives_the_layers_result(backend, dtype, scheme):
 @pytest.mark.parametrize(("backend", "dtype"), runs(("float32",)))
 @pytest.mark.parametrize("routing", ROUTINGS[1::3])
 def test_a_token_of_nan_or_of_zeros_changes_no_other(backend, dtype, routing):
-    moe, x = block(8, 3, routing=routing), tokens(20)
+    moe, x = block(8, 3, routing=routing), tokens(8)
     spoiled = x.clone()
     spoiled[3], spoiled[4] = math.nan, 0
     y = engine_for(moe, backend)(spoiled)

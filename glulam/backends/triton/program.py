@@ -74,7 +74,7 @@ class TritonProgram(Interpreter):
         capability = target.target_of(self._device if gpu else torch.device("cpu")).capability
         if any(x and x.dtype == FP8 for x in (*call.inputs, *call.nodes)):
             return capability >= target.ADA
-        multiplies = any(node.op in ("linear", "recall") for node in call.nodes)
+        multiplies = any(node.op in ("linear", "grouped_linear", "recall") for node in call.nodes)
         return capability >= target.AMPERE or not multiplies
 
     def run(

@@ -54,7 +54,7 @@ def real_values(total, token, channel, PART: tl.constexpr, extras, P: tl.constex
     row = weight_row(channel, PART, P)
     if extras.w_scale is not None and P.block == 0:
         if P.scale_rows:
-            scale = tl.load(extras.w_scale + row)[None, :]
+            scale = tl.load(extras.w_scale + row // P.scale_rows)[None, :]
         else:
             scale = tl.load(extras.w_scale + PART * P.interleave)
         if P.per_token:

@@ -71,7 +71,7 @@ class Problem:
 
     @property
     def blocks(self) -> int:
-        return cdiv(self.depth, self.block)
+        return cdiv(self.depth, self.block or self.depth)
 
     @property
     def ungated(self) -> Problem:

@@ -47,7 +47,7 @@ def _awaited(total):
 
 
 @triton.jit
-def _sum(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.constexpr):
+def sum_over_depth(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.constexpr):
     """[columns, tokens], over SPAN of the depth from `first` on."""
     even: tl.constexpr = SPAN * T.splits == P.depth
     integer: tl.constexpr = x_rows.dtype.element_ty == tl.int8
@@ -71,7 +71,7 @@ def _sum(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.co
 
 @triton.jit
 def _sum_by_blocks(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.constexpr):
-    """`_sum` for MXFP8 and few tokens, where scaling each block's sums is half the instructions."""
+    """The same for MXFP8 and few tokens: scaling each block's sums is half the instructions."""
     even: tl.constexpr = SPAN * T.splits == P.depth
     count: tl.constexpr = T.depth // 32
     total = tl.zeros((count, T.columns, T.tokens), tl.float32)
@@ -118,7 +118,7 @@ def streaming_matmul(
     if P.exponent_scales and T.scales_mxfp8_sums:
         total = _sum_by_blocks(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)
     else:
-        total = _sum(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)
+        total = sum_over_depth(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)
     if DEPENDENT:
         gdc_launch_dependents()
     if T.splits > 1:

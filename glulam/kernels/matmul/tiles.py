@@ -88,12 +88,16 @@ def _suits_hopper(problem: Problem, tokens: int) -> bool:
     return problem.interleave in (0, 8)
 
 
-def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
+def general_tile(problem: Problem, tokens: int, target: Target) -> Tile:
     """Takes any problem, within the 99 kB of shared memory that every GPU since Ampere has."""
     # Given a larger tile, Triton widens weights into Blackwell's tensor memory and takes TF32.
     rounds = problem.x_bytes == 4 and target.capability[0] in (10, 11)
     widened = min(tokens, 16) if rounds else tokens
-    tile = _widening(problem, widened) if problem.widen else _multiplying(problem, tokens)
+    return _widening(problem, widened) if problem.widen else _multiplying(problem, tokens)
+
+
+def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
+    tile = general_tile(problem, tokens, target)
     programs = 4 if problem.widen and tokens <= 32 else 2  # for each SM
     splits = programs * target.processors // tile.count(problem, tokens)
     return replace(tile, splits=max(1, min(splits, problem.depth // (4 * tile.depth), 8)))
