@@ -10,10 +10,11 @@ import torch
 from glulam.functional import reductions
 from glulam.functional.activations import tanh
 from glulam.functional.elementwise import cast, where
+from glulam.functional.indexing import pad
 from glulam.functional.lengths import arange, beside
 from glulam.functional.products import matmul
 from glulam.functional.reductions import softmax
-from glulam.functional.shapes import expand_dims_like, repeat_interleave, unsqueeze
+from glulam.functional.shapes import expand_dims, expand_dims_like, repeat_interleave, unsqueeze
 from glulam.functional.size import length_of
 from glulam.functional.tensor import Value, apply
 
@@ -27,22 +28,36 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     cap: float | None = None,
+    sinks: Value | None = None,
 ) -> Any:
     """softmax(scale q k^T + mask) v. Neighbouring query heads share a key and a value head.
 
     A bool `mask` says which keys are seen. If `causal`, no query sees a later key, where the last
     query stands at the last key. A query that sees no key gives zeros. With a `cap`, each score
-    becomes cap tanh(score / cap) before the mask is added.
+    becomes cap tanh(score / cap) before the mask is added. `sinks` [heads] are one more score in
+    each head's softmax, whose weight goes to no value.
     """
     if mask is not None and mask.dtype == torch.bool:
         mask = where(mask, 0.0, -math.inf)
-    if causal and (cap or mask is not None or length_of(q.shape[-2]) != length_of(k.shape[-2])):
+    plain = not cap and mask is None and sinks is None
+    if causal and not (plain and length_of(q.shape[-2]) == length_of(k.shape[-2])):
         mask, causal = where(causal_mask(q, k), 0.0 if mask is None else mask, -math.inf), False
     mask = mask if mask is None else expand_dims_like(cast(mask, q.dtype), q)
+    if sinks is not None:
+        k, v, mask = _with_sinks(k, v, mask, cast(beside(q, sinks), q.dtype))
     scale = max(int(q.shape[-1]), 1) ** -0.5 if scale is None else scale
     if cap:
         return _capped(q, k, v, mask, scale, cap)
     return apply("attention", q, k, v, mask, causal=causal, scale=float(scale))
+
+
+def _with_sinks(k: Value, v: Value, mask: Any, sinks: Value) -> tuple[Any, Any, Any]:
+    """A key and a value of zeros go first, and the mask gives that key its score."""
+    k, v = (pad(x, [0, 0, 1, 0]) for x in (k, v))
+    if mask is not None and length_of(mask.shape[3]) != 1:
+        mask = pad(mask, [1, 0])
+    first = beside(sinks, arange(0, k.shape[2], torch.int32)) < 1
+    return k, v, where(first, expand_dims(sinks, (0, 2, 3)), 0.0 if mask is None else mask)
 
 
 def _capped(q: Value, k: Value, v: Value, mask: Any, scale: float, cap: float) -> Any:

@@ -119,6 +119,14 @@ def _scored(products, ages, scale, cap, slopes):
     return scores * _LOG2_E
 
 
+@triton.jit
+def _with_sink(sums, total, peak, level):
+    """The running softmax after one more score, a power of two, that has no value."""
+    higher = tl.maximum(peak, level)
+    fading = tl.exp2(peak - higher)
+    return sums * fading, total * fading + tl.exp2(level - higher), higher
+
+
 @triton.jit(do_not_specialize=["length", "start_stride"])
 def _recall(
     out,
@@ -127,6 +135,7 @@ def _recall(
     angles,
     cache,
     slopes,
+    sinks,
     shares,
     arrivals,
     length,
@@ -173,6 +182,11 @@ def _recall(
         product = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1, keep_dims=True)
         peak = tl.where(part == 0, _scored(product, token, scale, cap, slopes), peak)
         total, sums = tl.where(part == 0, 1.0, total), tl.where(part == 0, v.to(tl.float32), sums)
+    if sinks is not None:
+        level = tl.load(sinks + heads) * _LOG2_E
+        if fresh is not None:  # of the programs that share a query, only the first counts it
+            level = tl.where(part == 0, level, -float("inf"))
+        sums, total, peak = _with_sink(sums, total, peak, level)
     for block in range(first, end, KEYS):
         at = block + tl.arange(0, KEYS)
         held = (at[:, None] < end) & (channels < cache.SIZE)
@@ -239,6 +253,7 @@ class Recall:
         starts: torch.Tensor,
         slots: torch.Tensor,
         slopes: torch.Tensor | None,
+        sinks: torch.Tensor | None,
         *fused: torch.Tensor,
     ) -> torch.Tensor:
         """`fused` is nothing, the new keys and values, or those and the cosines and sines."""
@@ -271,8 +286,9 @@ class Recall:
                 keys, fresh = min(keys, 64), None
                 parts = triton.cdiv(length * group, rows)
             _recall[parts, kv_heads, batch](
-                *(out, _heads(q), fresh, angles, cache, slopes, shares, fresh and self._arrivals),
-                *(*common, self.scale, self.cap, self.window, group, rows, keys),
+                *(out, _heads(q), fresh, angles, cache, slopes, sinks, shares),
+                *(fresh and self._arrivals, *common, self.scale, self.cap, self.window),
+                *(group, rows, keys),
                 num_stages=3 if gpu.capability == target.HOPPER else 2,
                 **options,
             )

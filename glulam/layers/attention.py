@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from glulam.dtypes import DTypeLike
+from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, whole_number
 from glulam.functional.attention import attention, rotary
 from glulam.functional.collectives import check_workspace
-from glulam.functional.elementwise import mul, op_and, where
+from glulam.functional.elementwise import cast, mul, op_and, where
 from glulam.functional.enums import AttentionMaskType, Choice, LayerNormType, PositionEmbeddingType
+from glulam.functional.indexing import take
+from glulam.functional.lengths import beside
 from glulam.functional.sequences import generate_alibi_slopes
 from glulam.functional.shapes import concat, expand_dims, narrow, stack, unbind
 from glulam.functional.tensor import Value, apply
@@ -29,6 +31,7 @@ from glulam.layers.norm import LayerNorm, RmsNorm
 from glulam.layers.places import Places, Slots
 from glulam.layers.rotary import RotaryTable
 from glulam.layers.sharded import Group
+from glulam.parameter import Parameter
 from glulam.quantization.mode import QuantMode
 from glulam.quantization.schemes import SchemeLike, as_scheme
 
@@ -55,6 +58,9 @@ class Attention(Heads):
     are those of `encoder_output`, and no query is too early for any. Positions have no limit, and
     the layer's own number and `instance_id` served only plugins. With a `sliding_window`, a query
     sees that many keys, its own included. `max_attn_value` is c in c tanh(score / c).
+
+    `sinks` adds a parameter of that name: one more score in each head's softmax, whose weight goes
+    to no value. Every rank holds all of it and uses its own heads', as a scheme may move those.
     """
 
     def __init__(
@@ -101,6 +107,7 @@ class Attention(Heads):
         cp_size: int = 1,
         cp_rank: int = 0,
         sliding_window: int | None = None,
+        sinks: bool = False,
         **unknown: Any,
     ) -> None:
         narrow_cache = isinstance(quant_mode, int) and QuantMode(quant_mode).has_kv_cache_quant()
@@ -128,6 +135,9 @@ class Attention(Heads):
             self.sliding_window = whole_number("sliding_window", sliding_window)
             if not self._causal:
                 raise ArgumentError("a sliding_window needs a causal attention_mask_type")
+        self.sinks: Parameter | None = None
+        if sinks:
+            self.sinks = Parameter(torch.zeros(num_attention_heads, dtype=as_float_dtype(dtype)))
         if qk_layernorm:
             norm = _NORMS[_chosen(LayerNormType, layernorm_type, _NORMS).name]
             self.q_layernorm, self.k_layernorm = (norm(size, eps=eps, dtype=dtype) for _ in "qk")
@@ -199,8 +209,8 @@ class Attention(Heads):
                 raise ArgumentError("an engine's cache serves only causal attention with no mask")
             context = self._through_cache(q, k, v, places.slots)
         else:
-            mask = self._mask(seen, hidden_states, keys)
-            context = attention(q, k, v, mask, causal=self._causal, **self._scoring)
+            mask, sinks = self._mask(seen, hidden_states, keys), self._own_sinks(q)
+            context = attention(q, k, v, mask, causal=self._causal, sinks=sinks, **self._scoring)
         later = {} if all_reduce_params is None else {"all_reduce_params": all_reduce_params}
         y = self.merge(context, **later)
         return (y, present) if use_cache else y
@@ -211,7 +221,8 @@ class Attention(Heads):
         cache = apply("write", engine_state(Spec(k.dtype, shape)), concat([k, v], 1), *rows)
         alibi = self.position_embedding_type.is_alibi()
         slopes = torch.from_numpy(self._own_slopes.flatten()) if alibi else None
-        return apply("recall", q, cache, *rows, slopes, window=self.sliding_window, **self._scoring)
+        operands = q, cache, *rows, slopes, self._own_sinks(q)
+        return apply("recall", *operands, window=self.sliding_window, **self._scoring)
 
     @property
     def _scoring(self) -> dict[str, Any]:
@@ -219,9 +230,21 @@ class Attention(Heads):
         return {"scale": scale, "cap": self.max_attn_value and float(self.max_attn_value)}
 
     @property
+    def _own_heads(self) -> np.ndarray:
+        """Their numbers in the whole layer. Those that are padding lie beyond its last."""
+        return np.arange(self.num_attention_heads) + self.tp_rank * self.num_attention_heads
+
+    @property
     def _own_slopes(self) -> np.ndarray:
-        heads = np.arange(self.num_attention_heads) + self.tp_rank * self.num_attention_heads
-        return self._slopes.take(heads, 1, mode="clip")
+        return self._slopes.take(self._own_heads, 1, mode="clip")
+
+    def _own_sinks(self, q: Value) -> Any:
+        if self.sinks is None:
+            return None
+        sinks, heads = beside(q, self.sinks), self._own_heads.clip(max=len(self.sinks) - 1)
+        if self.tp_size > 1:
+            sinks = take(sinks, beside(q, torch.from_numpy(heads)), 0)
+        return cast(sinks, torch.float32)
 
     @property
     def _causal(self) -> bool:

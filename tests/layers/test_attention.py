@@ -38,6 +38,8 @@ VARIANTS = {
     "alibi both ways": {"position_embedding_type": "alibi_with_scale", "alibi_bias_max": 4},
     "norms": ROPE | {"qk_layernorm": True, "inner_layernorm": True, "clip_qkv": 1.0, "eps": 0.1},
     "rms": ROPE | {"qk_layernorm": True, "layernorm_type": LayerNormType.RmsNorm},
+    "sinks": ROPE | {"sinks": True, "num_kv_heads": 2},
+    "sinks both ways": {"sinks": True},
 }
 MASK = torch.tensor([[1, 1, 1, 1, 1, 1, 1], [0, 0, 0, 1, 1, 1, 1], [1, 1, 0, 0, 0, 1, 1]]).int()
 
@@ -47,6 +49,8 @@ def make(options, dtype="float32"):
     for name, parameter in layer.named_parameters():
         if "layernorm" in name:
             parameter.data.uniform_(0.5, 1.5)
+        if name == "sinks":
+            parameter.data.uniform_(-2, 3)
     return layer
 
 
@@ -95,7 +99,8 @@ def reference(layer, options, x, source=None):
         scores += biases / (math.sqrt(SIZE) if kind == "alibi_with_scale" else 1)
     if "attention_mask_type" in options and source is None:
         scores += torch.full_like(scores, -math.inf).triu(1)
-    context = (scores.softmax(-1) @ v).transpose(0, 1).flatten(1)
+    drained = p["sinks"].exp()[:, None, None] if "sinks" in p else 0
+    context = (scores.exp() / (scores.exp().sum(-1, True) + drained) @ v).transpose(0, 1).flatten(1)
     return linear("dense", norm("inner_layernorm", context))
 
 
@@ -131,7 +136,7 @@ def test_pieces_with_a_cache_give_the_result_of_the_whole(variant, masked):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["neox", "alibi"])
+@pytest.mark.parametrize("variant", ["neox", "alibi", "sinks"])
 def test_eager_mode_follows_its_input_to_a_gpu(variant):
     options, x = VARIANTS[variant], torch.randn(3, 7, HIDDEN)
     layer = make(options)
@@ -156,7 +161,7 @@ def engine_of(module, backend, example, dims):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("variant", ["neox", "gptj", "alibi", "norms"])
+@pytest.mark.parametrize("variant", ["neox", "gptj", "alibi", "norms", "sinks"])
 def test_an_engine_continues_from_a_cache(variant, backend):
     options, x = VARIANTS[variant], torch.randn(3, 7, HIDDEN).half()
     layer = make(options, "float16")

@@ -89,6 +89,7 @@ def _recall_rule(
     starts: Spec,
     slots: Spec,
     slopes: Spec | None,
+    sinks: Spec | None = None,
     *,
     scale: float,
     window: int | None,
@@ -98,13 +99,15 @@ def _recall_rule(
 
     A query sees the last `window` positions up to its own, and what lies after the row's last token
     is never used. Scores become `cap * tanh(score / cap)`, and then gain ALiBi's `slopes`.
+    `sinks` are one more score in each head's softmax, whose weight goes to no value.
     """
     fits = len(q.shape) == len(cache.shape) == 4 and q.dtype == cache.dtype and q.dtype in FLOATS
     fits = fits and not any(isinstance(n, Dim) for n in (*cache.shape, *q.shape[1::2]))
     fits = fits and q.shape[3] == cache.shape[3] and cache.shape[1] % 2 == 0 < cache.shape[1]
     fits = fits and 2 * q.shape[1] % cache.shape[1] == 0
     expect(fits, "expected queries, and a cache with keys and values for groups of them", q, cache)
-    expect(slopes in (None, (torch.float32, q.shape[1:2])), "a head has one float32 slope", slopes)
+    for name, x in (("slope", slopes), ("sink", sinks)):
+        expect(x in (None, (torch.float32, q.shape[1:2])), f"a head has one float32 {name}", x)
     expect(all(x is None or x > 0 for x in (window, cap)), "a window or cap must be positive", q)
     _check_rows(q, starts, slots)
     return q
@@ -116,6 +119,7 @@ def _recall(
     starts: torch.Tensor,
     slots: torch.Tensor,
     slopes: torch.Tensor | None,
+    sinks: torch.Tensor | None = None,
     *,
     scale: float,
     window: int | None,
@@ -132,6 +136,8 @@ def _recall(
         scores = scores if slopes is None else scores - slopes[:, None, None] * ages
         hidden = (ages < 0) | (ages >= window) if window else ages < 0
         weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        if sinks is not None:
+            weights = weights * (scores.logsumexp(-1, True) - sinks[:, None, None]).sigmoid()
         return (weights.view(*grouped.shape[:3], -1) @ v).view(q.shape)
 
     length = q.shape[2]
@@ -140,7 +146,7 @@ def _recall(
         slots, own = _rows_on_gpu(cache, starts, slots, length)
         ages = own[:, None, :, None] - torch.arange(cache.shape[2], device=cache.device)
         return attend(q, cache[slots].where(ages[:, :, -1, :, None] >= 0, 0), ages).to(q.dtype)
-    y, plain = torch.empty_like(q), length == 1 and not cap and slopes is None
+    y, plain = torch.empty_like(q), length == 1 and not cap and slopes is None and sinks is None
     for row, (slot, start) in enumerate(_rows_on_cpu(cache, starts, slots, length)):
         first, end = max(0, start + 1 - (window or start + 1)), start + length
         ages = (
@@ -156,6 +162,7 @@ def _recall_samples(draw: Draw) -> Iterator[Sample]:
     cache[:, :, 9 + N :] = cache[1] = torch.nan
     yield sample(q, cache, *rows, None, scale=0.25, window=None, cap=None)
     yield sample(q, cache, *rows, draw(6).float().abs() / 8, scale=0.5, window=4, cap=2.0)
+    yield sample(q, cache, *rows, None, 2 * draw(6).float(), scale=0.25, window=4, cap=None)
 
 
 define(

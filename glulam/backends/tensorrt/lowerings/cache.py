@@ -57,8 +57,8 @@ def _recall(
     cap: float | None,
 ) -> ITensor:
     """A mask would not stop a NaN that an earlier prompt has left, so those become zeros."""
-    q, cache, starts, slots, slopes = map(
-        t.recorded, (queries, held, t.late(firsts, queries), *others)
+    q, cache, starts, slots, slopes, sinks = map(
+        t.recorded, (queries, held, t.late(firsts, queries), *others, None)[:6]
     )
     starts, keys = _inside(starts, cache, q), torch.arange(cache.shape[2], dtype=torch.int32)
     own = unsqueeze(starts, 1) + beside(q, arange(0, q.shape[2], torch.int32))
@@ -68,4 +68,4 @@ def _recall(
     mask = (ages > -1) & (ages < window) if window else ages > -1
     if slopes is not None:
         mask = where(mask, mul(ages, -expand_dims(slopes, (1, 2))), -torch.inf)
-    return t.translated(attention(q, k, v, mask, scale=scale, cap=cap))
+    return t.translated(attention(q, k, v, mask, scale=scale, cap=cap, sinks=sinks))

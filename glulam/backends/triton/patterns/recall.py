@@ -10,7 +10,7 @@ from glulam.kernels.recall import WIDEST, Recall
 def match(graph: Graph, node: Node) -> Call | None:
     if node.op != "recall" or not 0 < node.shape[3] <= WIDEST:
         return None
-    q, cache, *rows, slopes = node.inputs
+    q, cache, *rows, slopes, sinks = (*node.inputs, None)[:6]
     nodes, fused, interleaved = [node], [], False
     assert q and cache
 
@@ -28,5 +28,5 @@ def match(graph: Graph, node: Node) -> Call | None:
                 nodes, interleaved = [q, k, *nodes], q.attrs["interleaved"]
                 q, fused = q.operands[0], [k.operands[0], v, *k.operands[1:]]
     function = Recall(**node.attrs, interleaved=interleaved)
-    inputs = q, cache, *rows, slopes, *fused
+    inputs = q, cache, *rows, slopes, sinks, *fused
     return Call(function, inputs, (node,), tuple(nodes), "Triton attention")
