@@ -34,9 +34,9 @@ def _changes(path: str, layer: Any) -> Iterator[tuple[str, Callable[..., None]]]
     if hasattr(layer, "quantize_") and getattr(layer, "bias", None) is not None:
         for factor, cause in _BIAS_FACTORS.items():
             yield f"the bias of {path} {cause}", partial(_scale_bias, factor=factor)
-    if not hasattr(layer, "named_linears"):
+    if not (hasattr(layer, "named_linears") or hasattr(layer, "routing")):
         return
-    if "gate" in layer.named_linears():
+    if hasattr(layer, "named_linears") and "gate" in layer.named_linears():
         advice = "fc is the activated branch, which Hugging Face calls gate_proj"
         yield f"the halves of {path} are swapped: {advice}", _swap_linears
     elif layer.gate_layout:

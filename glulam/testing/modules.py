@@ -20,6 +20,7 @@ from glulam.errors import ArgumentError, installed
 from glulam.quantization.schemes import Scheme
 from glulam.testing.causes import variants
 from glulam.testing.compare import ROUNDING, SAME_SCHEME, Error, fault, limit_for, measure
+from glulam.testing.ties import nearest, other_choices
 
 
 def check_module(
@@ -35,6 +36,8 @@ def check_module(
     float64. By default it is `module` itself in float64. A quantized module must also agree, more
     closely, with its own eager result. `backends` are by default all that work here; with no GPU a
     TensorRT engine is built and not run. Returns the result of each backend that ran.
+
+    A token with a near tie in a router may have the result of either choice, with a warning.
     """
     __tracebackhide__ = True
     x, schemes = as_tensor(x), _schemes(module)
@@ -54,15 +57,21 @@ def check_module(
             )
         if own is not None or "torch" in results:
             checks.append(("its own result", results["torch"] if own is None else own, True))
+    ties = _effects_of_ties(module, x, max(_limit(name, {x.dtype}, set(), True) for name in names))
     for what, expected, same_scheme in checks:
         for backend, y in results.items():
             limit = _limit(backend, {x.dtype, y.dtype}, schemes, same_scheme)
-            if found := fault(y, expected, limit):
-                lines = "\n".join([found, *_causes(module, x, y, expected, limit)])
-                raise AssertionError(
-                    f"{type(module).__name__} on the {backend} backend differs from {what}:\n"
-                    + textwrap.indent(lines, "  ")
-                )
+            if not (found := fault(y, expected, limit)):
+                continue
+            title = f"{type(module).__name__} on the {backend} backend differs from {what}"
+            if ties and y.shape == expected.shape == ties[0].shape:
+                decided, tokens = nearest(y, expected, ties)
+                if not fault(y, decided, limit):
+                    logger.warning("%s only by near ties in a router, at tokens %s", title, tokens)
+                    continue
+                found += "\nnear ties in a router do not explain it"
+            lines = "\n".join([found, *_causes(module, x, y, expected, limit)])
+            raise AssertionError(f"{title}:\n{textwrap.indent(lines, '  ')}")
     return results
 
 
@@ -114,6 +123,13 @@ def _own_result(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None
     except (ArgumentError, AttributeError, RuntimeError, TypeError) as error:
         logger.info("%s has no eager float64 result: %s", type(module).__name__, error)
         return None
+
+
+def _effects_of_ties(module: torch.nn.Module, x: torch.Tensor, limit: Error) -> list[torch.Tensor]:
+    """Found before any comparison, as a divided module runs only if all of its ranks do."""
+    others = [_own_result(variant, x) for variant in other_choices(module, limit.rms)]
+    own = _own_result(module, x) if others else None
+    return [other - own for other in others if other is not None and own is not None]
 
 
 def _limit(backend: str, dtypes: set[torch.dtype], schemes: set[Scheme], own: bool) -> Error:

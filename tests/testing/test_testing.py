@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from support.experts import block
+from support.experts import reference as by_token
 
 import glulam
 from glulam.layers import MLP, GatedMLP
@@ -145,3 +147,38 @@ def test_a_module_that_only_records_needs_a_reference():
     assert check_module(Narrowing(), x, x, **TORCH)["torch"].dtype == torch.float16
     with pytest.raises(glulam.errors.ArgumentError, match="pass a reference"):
         check_module(Narrowing(), x, **TORCH)
+
+
+def tied_block(gap):
+    """Its router reads the logits off the input. Token 2's second and third are `gap` apart."""
+    moe, x = block(5, 2), torch.randn(6, 48)
+    moe.router.weight.value = torch.eye(5, 48)
+    x[:, :5] = torch.rand(6, 5).argsort()
+    x[2, :5] = torch.tensor([3, 1 + gap, 1, 0, -1])
+    other = copy.deepcopy(moe)
+    other.router.weight[2, 2] += 2 * gap
+    return (
+        moe,
+        x,
+        torch.cat([by_token(moe, x[:2]), by_token(other, x[2:3]), by_token(moe, x[3:])]),
+    )
+
+
+def test_a_near_tie_in_a_router_is_named_and_is_no_error(caplog):
+    check_module(*tied_block(1e-6), **TORCH)
+    assert "only by near ties in a router, at tokens [2]" in caplog.text
+
+
+def test_a_near_tie_excuses_neither_a_clear_choice_nor_a_wrong_result():
+    with pytest.raises(AssertionError, match="near ties in a router do not explain it"):
+        check_module(*tied_block(1e-2), **TORCH)
+    moe, x, expected = tied_block(1e-6)
+    expected[2] *= 1.01
+    with pytest.raises(AssertionError, match="near ties in a router do not explain it"):
+        check_module(moe, x, expected, **TORCH)
+
+
+def test_the_swapped_halves_of_experts_are_named():
+    moe, x = block(), torch.randn(9, 48)
+    with pytest.raises(AssertionError, match=r"halves of MixtureOfExperts\.fc are swapped"):
+        check_module(moe, x, block(layout="gate_first"), **TORCH)
