@@ -13,6 +13,7 @@ os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 import torch
 
 import glulam
+from glulam.layers import MOE, GatedMLP, MoeConfig
 from glulam.runtime import Session
 from glulam.testing import assert_close
 
@@ -20,9 +21,11 @@ SIZES = ((8, 20), (200, 331), (256, 384))
 TOKENS = (1, 33, 131, 300)
 
 
-def run(backend, scheme, hidden, ffn):
+def run(backend, scheme, experts, hidden, ffn):
     x = torch.randn(max(TOKENS), hidden, dtype=torch.bfloat16)
-    mlp = glulam.layers.GatedMLP(hidden, ffn, "silu", dtype=x.dtype)
+    mlp = GatedMLP(hidden, ffn, "silu", dtype=x.dtype)
+    if experts:
+        mlp = MOE(MoeConfig(experts, top_k=3), hidden, ffn, "swiglu", dtype=x.dtype)
     mlp = glulam.quantize_model(mlp, scheme, [x]) if scheme else mlp
     builder = glulam.Builder()
     with glulam.net_guard(builder.create_network()) as network:
@@ -43,7 +46,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend")
     parser.add_argument("scheme", nargs="?")
+    parser.add_argument("--experts", type=int, help="run a block of that many in place of an MLP")
     options = parser.parse_args()
     torch.manual_seed(0)
     for sizes in SIZES:
-        run(options.backend, options.scheme, *sizes)
+        run(options.backend, options.scheme, options.experts, *sizes)

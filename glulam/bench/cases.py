@@ -16,15 +16,23 @@ TOKENS = (1, 16, 128, 1024, 8192)
 
 @dataclass(frozen=True)
 class Case:
-    """A gated SiLU MLP without bias, in a scheme or in bfloat16, at several token counts."""
+    """A gated SiLU MLP without bias, in a scheme or in bfloat16, at several token counts.
+
+    With `experts`, each token goes to `top_k` such MLPs. If `skewed`, a tenth of those have half
+    of the odds of being drawn.
+    """
 
     scheme: str
     ffn: int = 14336
     hidden: int = 4096
     tokens: tuple[int, ...] = TOKENS
+    experts: int = 0
+    top_k: int = 1
+    skewed: bool = False
 
     def __str__(self) -> str:
-        return f"{self.scheme} H={self.hidden} F={self.ffn}"
+        routing = f", {self.top_k} of {self.experts} experts" + ", skewed" * self.skewed
+        return f"{self.scheme} H={self.hidden} F={self.ffn}" + routing * bool(self.experts)
 
     @property
     def weight_count(self) -> int:
@@ -51,6 +59,17 @@ SUITES = {
     ),
 }
 """F=1792 is one rank of eight. docs/performance.md says how far "untuned" is a blind test."""
+
+EXPERTS = tuple(
+    Case(scheme, ffn, hidden, TOKENS, experts, top_k, skewed)
+    for scheme, skewed in ((FLOAT, False), ("fp8_block", False), (FLOAT, True))
+    for hidden, ffn, experts, top_k in (
+        (2048, 768, 128, 8),
+        (4096, 14336, 8, 2),
+        (4096, 1408, 128, 8),
+    )
+)
+"""The blocks of Qwen3-30B-A3B, Mixtral-8x7B and GLM-4.5-Air."""
 
 
 class Block(NamedTuple):

@@ -14,6 +14,7 @@ import torch
 from glulam import logger
 from glulam.backends.choice import tensorrt_runs
 from glulam.bench.cases import FLOAT, Block, Case, make_block
+from glulam.bench.experts import Experts, make_experts
 from glulam.bench.peers import peer_weights, peers_for
 from glulam.bench.timing import Card, Replay, copies_past_l2, time_in_turns
 from glulam.builder import build
@@ -38,6 +39,13 @@ class Cell:
     floor: float
     times: dict[str, float]
     errors: dict[str, float]
+    experts: int = 0
+    top_k: int = 1
+    skewed: bool = False
+
+    @property
+    def case(self) -> Case:
+        return Case(self.scheme, self.ffn, self.hidden, (), self.experts, self.top_k, self.skewed)
 
     @property
     def best_peer(self) -> str:
@@ -49,10 +57,16 @@ class Cell:
         return self.times[self.best_peer] / self.times["triton"]
 
 
+def _made(case: Case) -> Block | Experts:
+    return (make_experts if case.experts else make_block)(case, torch.device("cuda"))
+
+
 def _contenders(
-    case: Case, block: Block, skip: Collection[str], copies: int
+    case: Case, block: Block | Experts, skip: Collection[str], copies: int
 ) -> dict[str, list[Callable[[torch.Tensor], torch.Tensor]]]:
-    """For each contender, one function for each copy of the weights."""
+    """For each contender, one function for each copy of the weights, or for each routing."""
+    if isinstance(block, Experts):
+        return block.contenders(skip)
     found: dict[str, list[Callable[[torch.Tensor], torch.Tensor]]] = {}
     dtypes = {parameter.dtype for parameter in block.layer.parameters()}
     for backend in OURS:
@@ -78,8 +92,8 @@ def _another(engine: Engine, block: Block) -> Engine:
 def _compile(skip: Collection[str], case: Case) -> None:
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
-    block = make_block(case, torch.device("cuda"))
-    for (function,) in _contenders(case, block, {"tensorrt", *skip}, copies=1).values():
+    block = _made(case)
+    for function, *_ in _contenders(case, block, {"tensorrt", *skip}, copies=1).values():
         with torch.no_grad(), suppress(Exception):  # `measure` reports what does not run
             function(block.x)
     del block
@@ -95,7 +109,7 @@ def warm_caches(cases: Sequence[Case], skip: Collection[str], workers: int) -> N
 
 def measure(case: Case, card: Card, skip: Collection[str] = ()) -> Iterator[Cell]:
     """Time one case at each of its token counts. A peer that fails or is wrong is left out."""
-    block = make_block(case, torch.device("cuda"))
+    block = _made(case)
     contenders = _contenders(case, block, skip, copies_past_l2(case.weight_bytes))
     wide = case.scheme in (FLOAT, "mxfp8", "int8_weight_only")
     rate = card.rate_16_bit if wide else card.rate_8_bit
@@ -111,9 +125,10 @@ def measure(case: Case, card: Card, skip: Collection[str] = ()) -> Iterator[Cell
                 if name in OURS:
                     raise
                 logger.warning("%s is left out of %s at %d tokens: %s", name, case, tokens, error)
-        floor = max(case.weight_bytes / card.bandwidth, 2 * tokens * case.weight_count / rate)
-        times = time_in_turns(replays)
-        yield Cell(case.scheme, case.hidden, case.ffn, tokens, floor, times, errors)
+        read = case.weight_bytes * (block.experts_used(tokens) if isinstance(block, Experts) else 1)
+        floor = max(read / card.bandwidth, 2 * tokens * case.top_k * case.weight_count / rate)
+        times, routing = time_in_turns(replays), (case.experts, case.top_k, case.skewed)
+        yield Cell(case.scheme, case.hidden, case.ffn, tokens, floor, times, errors, *routing)
         del replays, replay
         torch.cuda.empty_cache()
 

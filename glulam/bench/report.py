@@ -40,7 +40,7 @@ class Run:
     def by_case(self) -> dict[Case, list[Cell]]:
         cases: dict[Case, list[Cell]] = {}
         for cell in self.cells:
-            cases.setdefault(Case(cell.scheme, cell.ffn, cell.hidden), []).append(cell)
+            cases.setdefault(cell.case, []).append(cell)
         return cases
 
     def facts(self) -> dict[str, str]:
@@ -108,7 +108,8 @@ def draw_chart(run: Run, path: Path) -> None:
     labels = [f"{case.scheme}\nF={case.ffn}\nmean {mean_ratio(c):.2f}" for case, c in cases.items()]
     axes.set_xticks(range(len(cases)), labels)
     axes.set_ylabel("best peer's time / glulam's")
-    axes.set_title(f"A gated MLP on the Triton backend, {run.versions['GPU']}")
+    subject = "Experts" if all(case.experts for case in cases) else "A gated MLP"
+    axes.set_title(f"{subject} on the Triton backend, {run.versions['GPU']}")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(tokens), frameon=False)
     figure.savefig(path, dpi=110)

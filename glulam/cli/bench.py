@@ -11,7 +11,7 @@ import torch
 import typer
 
 from glulam._version import __version__
-from glulam.bench.cases import FLOAT, SUITES, Case
+from glulam.bench.cases import EXPERTS, FLOAT, SUITES, Case
 from glulam.bench.decode.cases import KINDS, MODELS
 from glulam.bench.decode.contenders import TRANSFORMERS
 from glulam.bench.decode.report import SUITE, DecodeRun
@@ -25,7 +25,8 @@ from glulam.errors import ArgumentError, EngineError, unknown
 from glulam.quantization import SCHEMES
 
 _OPTIONAL = ("tensorrt", "torch.compile", "Liger", "DeepGEMM", TRANSFORMERS)
-_SUITES = (*SUITES, SUITE)
+_BLOCKS = SUITES | {"experts": EXPERTS}
+_SUITES = (*_BLOCKS, SUITE)
 _PACKAGES = ("torch", "triton", "tensorrt", "tensorrt_rtx", "liger_kernel", "deep_gemm")
 _LONGEST = 2**18
 
@@ -56,7 +57,7 @@ def bench(
     chart: Annotated[Path | None, options.path(help="Draw it, as .png or .svg.")] = None,
     as_json: output.Json = False,
 ) -> None:
-    """Time a gated MLP, or decoding, against its peers. Options with lists may be repeated."""
+    """Time an MLP, experts or decoding against the peers. Options with lists may be repeated."""
     for what, given, known in (
         ("suite", suite, _SUITES),
         ("scheme", scheme, (FLOAT, *SCHEMES)),
@@ -79,7 +80,7 @@ def bench(
     elif model or kind:
         raise ArgumentError(f"--model and --case are for --suite {SUITE}")
     else:
-        cases = [case for name in suite or ("main", "widened") for case in SUITES[name]]
+        cases = [case for name in suite or ("main", "widened") for case in _BLOCKS[name]]
         cases = [
             replace(
                 c, hidden=hidden or c.hidden, ffn=ffn or c.ffn, tokens=tuple(tokens or c.tokens)
@@ -97,7 +98,7 @@ def bench(
             output.print_table(*table)
     if chart:
         if not isinstance(run, Run):
-            raise ArgumentError("--chart draws only the suites of an MLP")
+            raise ArgumentError("--chart does not draw the suite decode")
         draw_chart(run, chart)
     if isinstance(run, DecodeRun) and not show:
         for result in (x for x in run.results if x.failure and x.name == run.ours):

@@ -50,33 +50,29 @@ def _sizes(model: Model) -> dict[str, Any]:
     }
 
 
+def our_model(shape: Model, device: torch.device) -> LLaMAForCausalLM:
+    options: dict[str, Any] = {"rotary_base": ROTARY_BASE, "norm_epsilon": EPSILON, "dtype": FLOAT}
+    with torch.device("meta"):
+        model: Any = LLaMAForCausalLM(LLaMAConfig(**_sizes(shape) | options))
+    body = model.requires_grad_(False).transformer
+    body.vocab_embedding.weight.adopt(shape.table("embedding", device))
+    body.ln_f.weight.adopt(shape.last_norm(device))
+    model.lm_head.weight.adopt(shape.table("head", device))
+    for index, layer in enumerate(body.layers):
+        w, attention, mlp = shape.layer(index, device), layer.attention, layer.mlp
+        parts = layer.input_layernorm, attention.qkv, attention.dense, layer.post_layernorm
+        values = *w[:4], *w.up.chunk(2), w.down
+        for part, value in zip((*parts, mlp.fc, mlp.gate, mlp.proj), values, strict=True):
+            part.weight.value = value
+    return model
+
+
 class _Ours:
     def __init__(self, name: str, scheme: str, backend: str, device: torch.device) -> None:
-        model, (slots, positions) = self._model(MODELS[name], device), capacity_of(name)
+        model, (slots, positions) = our_model(MODELS[name], device), capacity_of(name)
         if scheme != FLOAT:
             model = quantize_model(model, scheme, report=False)
         self._llm = LLM(model, backend=backend, max_batch_size=slots, max_seq_len=positions)
-
-    @staticmethod
-    def _model(shape: Model, device: torch.device) -> LLaMAForCausalLM:
-        options: dict[str, Any] = {
-            "rotary_base": ROTARY_BASE,
-            "norm_epsilon": EPSILON,
-            "dtype": FLOAT,
-        }
-        with torch.device("meta"):
-            model: Any = LLaMAForCausalLM(LLaMAConfig(**_sizes(shape) | options))
-        body = model.requires_grad_(False).transformer
-        body.vocab_embedding.weight.adopt(shape.table("embedding", device))
-        body.ln_f.weight.adopt(shape.last_norm(device))
-        model.lm_head.weight.adopt(shape.table("head", device))
-        for index, layer in enumerate(body.layers):
-            w, attention, mlp = shape.layer(index, device), layer.attention, layer.mlp
-            parts = layer.input_layernorm, attention.qkv, attention.dense, layer.post_layernorm
-            values = *w[:4], *w.up.chunk(2), w.down
-            for part, value in zip((*parts, mlp.fc, mlp.gate, mlp.proj), values, strict=True):
-                part.weight.value = value
-        return model
 
     def prepare(self, case: Case) -> Generate:
         sampling: dict[str, Any] = {"top_p": TOP_P, "seed": 0} if case.kind == "top-p" else {}
