@@ -192,7 +192,7 @@ class ExpertObserver(Observer):
 
 
 def observer_of(linear: Any, keep_sample: bool) -> Observer:
-    return (ExpertObserver if isinstance(linear, ExpertLinear) else Observer)(linear, keep_sample)
+    return (ExpertObserver if hasattr(linear, "num_experts") else Observer)(linear, keep_sample)
 
 
 def calibrate(
