@@ -88,14 +88,20 @@ def test_a_character_of_three_tokens_is_never_cut():
     assert all(text.startswith(part) for part in seen)
 
 
-@pytest.mark.parametrize("scheme", [None, "fp8", "int8_weight_only"])
-def test_perplexity_through_the_engine_is_the_models(scheme):
-    ids = torch.tensor([llm_of(SMOLLM2).tokenizer.encode(checking_text().content[:4000])[:256]])
+@pytest.mark.parametrize(("scheme", "rows"), [(None, 1), ("fp8", 16), ("int8_weight_only", 1)])
+def test_perplexity_through_the_engine_is_the_models(scheme, rows):
+    """In FP8, a change in float32's last bit changes codes, and so a token's loss by about 0.18.
+
+    It takes 4,096 tokens for that noise to be well under 1% of the perplexity.
+    """
+    ids = llm_of(SMOLLM2).tokenizer.encode(checking_text().content[:24000])
+    ids = torch.tensor(ids[: rows * 256]).view(rows, 1, 256)
     model = glulam.load_model(SMOLLM2, "float32").requires_grad_(False)
-    model = glulam.quantize_model(model, scheme, [ids]) if scheme else model
+    model = glulam.quantize_model(model, scheme, [ids[0]]) if scheme else model
     engine = glulam.build(model, 100, "torch", max_batch_size=1, max_seq_len=256)
     losses = [
-        torch.nn.functional.cross_entropy(f(ids)[0, :-1].cpu(), ids[0, 1:]) for f in (model, engine)
+        sum(torch.nn.functional.cross_entropy(f(x)[0, :-1].cpu(), x[0, 1:]) for x in ids) / rows
+        for f in (model, engine)
     ]
     assert losses[0].exp() < 40
     assert abs((losses[1] - losses[0]).exp() - 1) < 0.01
