@@ -11,6 +11,7 @@ from glulam.checkpoint.config import (
     describing,
     flag_in,
     number_in,
+    refuse_others,
     section,
     size_in,
     without_nulls,
@@ -45,12 +46,6 @@ _FIXED: Config = {
 }
 
 
-def refuse_others(config: Config, fixed: Config) -> None:
-    """Refuse a key of `fixed` that has another value than the one that we implement."""
-    for key in (key for key, value in fixed.items() if config.get(key) not in (None, value)):
-        raise CheckpointError(f"{key} is {config[key]!r:.80}, which glulam does not implement")
-
-
 def settings_of(config: Config) -> Config:
     """The text model's settings with its family's defaults, from a config that has its nulls.
 
@@ -59,6 +54,7 @@ def settings_of(config: Config) -> Config:
     decoder, plain = decoder_of(config), without_nulls(config)
     given = text_config(plain) | {k: plain[k] for k in _OUTER if k in plain}
     refuse_others(given, _FIXED | decoder.fixed)
+    given = decoder.restated(given)
     if decoder_of(text_config(plain)).architecture != decoder.architecture:
         raise CheckpointError(f"text_config is not that of a {config['model_type']} model")
     keys = {key: decoder.keys.get(key, key) for key in (*SIZES, "rms_norm_eps")}
@@ -81,6 +77,9 @@ def llama_config(settings: Config, dtype: torch.dtype) -> LLaMAConfig:
         if options.get("position_embedding_type") != "learned_absolute":
             options |= _rotary(decoder, settings, _FULL)
         options |= {key: settings.get(key) for key in SIZES if key != "head_dim"}
+        if family.experts:
+            block = family.block_config(settings, settings["hidden_size"], dtype)
+            options |= {"moe": block.moe, "moe_options": block.keywords}
         layers = _layer_options(decoder, settings)
         config = LLaMAConfig(
             architecture=decoder.architecture,
@@ -93,12 +92,15 @@ def llama_config(settings: Config, dtype: torch.dtype) -> LLaMAConfig:
             mlp_bias=flag_in(settings, family.bias)
             if isinstance(family.bias, str)
             else family.bias,
-            mlp_options=family.options or None,
+            mlp_options=family.options(settings) or None,
             layer_options=layers if any(layers) else None,
             tie_word_embeddings=flag_in(settings, "tie_word_embeddings"),
             **options,
         )
-        kinds = {(*x, x.get("sliding_window")): index for index, x in enumerate(layers)}
+        kinds = {
+            (*x, x.get("sliding_window"), config.has_experts(index)): index
+            for index, x in enumerate(layers)
+        }
         with torch.device("meta"):
             for index in kinds.values():
                 LLaMADecoderLayer(config, index)

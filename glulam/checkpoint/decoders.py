@@ -28,6 +28,7 @@ _NAMES = {
     "ln_f": "norm",
     "input_layernorm": "input_layernorm",
     "post_layernorm": "post_attention_layernorm",
+    "attention": "self_attn",
     "attention.qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
     "attention.dense": "self_attn.o_proj",
     "attention.q_layernorm": "self_attn.q_norm",
@@ -62,7 +63,8 @@ class Decoder:
     fixed: Config = field(default_factory=dict)
     scalings: dict[str, str] = field(default_factory=dict)
     """Other names that the family has for rotary scalings."""
-    is_registered: bool = False
+    restated: Callable[[Config], Config] = lambda config: config
+    """A config that says in Llama's way what the family says in another."""
 
 
 def _biases(config: Config) -> Config:
@@ -119,8 +121,7 @@ def _granite_attention(config: Config, layer: int) -> Config:
 
 
 def _olmo2(config: Config) -> Config:
-    norms = {"norm_position": "after", "qk_layernorm": True, "qk_layernorm_spans_heads": True}
-    return _biases(config) | norms
+    return _biases(config) | _norms_across_heads(config) | {"norm_position": "after"}
 
 
 def _smollm3_rotates(config: Config, layer: int) -> bool:
@@ -155,6 +156,44 @@ def _gpt2_attention(config: Config, layer: int) -> Config:
     scaling = 1 if flag_in(config, "scale_attn_weights") else config["head_dim"] ** -0.5
     by_layer = flag_in(config, "scale_attn_by_inverse_layer_idx")
     return {"q_scaling": scaling * (layer + 1 if by_layer else 1)}
+
+
+def _qwen_dense_layers(config: Config) -> Config:
+    step, listed = size_in(config, "decoder_sparse_step") or 1, config.get("mlp_only_layers", [])
+    layers = range(config["num_hidden_layers"])
+    return {"mlp_only_layers": [i for i in layers if i in listed or (i + 1) % step]}
+
+
+def _qwen2_moe(config: Config) -> Config:
+    biases = {"attn_bias": flag_in(config, "qkv_bias"), "dense_bias": False}
+    return biases | _qwen_dense_layers(config)
+
+
+def _qwen2_moe_slides(config: Config, layer: int) -> bool:
+    return _is_windowed(config) and layer % 2 == 0 and not _qwen_slides(config, layer)
+
+
+def _without_empty_window(config: Config) -> Config:
+    return {key: x for key, x in config.items() if (key, x) != ("sliding_window", 0)}
+
+
+def _norms_across_heads(config: Config) -> Config:
+    return {"qk_layernorm": True, "qk_layernorm_spans_heads": True}
+
+
+def _glm4_moe(config: Config) -> Config:
+    dense = whole_number("first_k_dense_replace", config["first_k_dense_replace"], least=0)
+    return _biases(config) | {
+        "dense_bias": False,
+        "qk_layernorm": flag_in(config, "use_qk_norm"),
+        "mlp_only_layers": list(range(min(dense, config["num_hidden_layers"]))),
+    }
+
+
+def _with_rotary_share(config: Config) -> Config:
+    if not (turned := size_in(config, "rotary_dim")):
+        return config
+    return {"partial_rotary_factor": turned / (size_in(config, "head_dim") or 128)} | config
 
 
 _MISTRAL = Decoder(
@@ -193,6 +232,18 @@ _GLM = Decoder(
     },
     _glm,
 )
+_GRANITE = Decoder(
+    "GraniteForCausalLM",
+    (32000, 4096, 11008, 32, 32, None, None, 2048),
+    {f"{name}_multiplier": 1 for name in ("embedding", "residual", "attention")}
+    | {"logits_scaling": 1, "eos_token_id": 2},
+    _granite,
+    _granite_attention,
+)
+_GPT_OSS_YARN = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0} | {
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
 
 DECODERS = {
     "llama": Decoder(
@@ -238,14 +289,7 @@ DECODERS = {
         fixed={"layer_types": None},
         scalings={"su": "longrope", "yarn": "longrope"},
     ),
-    "granite": Decoder(
-        "GraniteForCausalLM",
-        (32000, 4096, 11008, 32, 32, None, None, 2048),
-        {f"{name}_multiplier": 1 for name in ("embedding", "residual", "attention")}
-        | {"logits_scaling": 1, "eos_token_id": 2},
-        _granite,
-        _granite_attention,
-    ),
+    "granite": _GRANITE,
     "olmo2": Decoder(
         "Olmo2ForCausalLM",
         (50304, 4096, 11008, 32, 32, None, None, 2048),
@@ -301,11 +345,79 @@ DECODERS = {
             "rms_norm_eps": "layer_norm_epsilon",
         },
     ),
+    "mixtral": Decoder(
+        "MixtralForCausalLM",
+        _MISTRAL.sizes,
+        {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "eos_token_id": 2},
+        slides=_always,
+        fixed={"layer_types": None},
+    ),
+    "qwen2_moe": Decoder(
+        "Qwen2MoeForCausalLM",
+        (151936, 2048, 5632, 24, 16, 16, None, 32768),
+        _QWEN2.defaults | {"qkv_bias": True},
+        _qwen2_moe,
+        slides=_qwen2_moe_slides,
+        restated=_without_empty_window,
+    ),
+    "qwen3_moe": Decoder(
+        "Qwen3MoeForCausalLM",
+        (151936, 2048, 6144, 24, 32, 4, None, 32768),
+        {"sliding_window": 4096},
+        lambda config: _biases(config) | _qwen_dense_layers(config) | {"qk_layernorm": True},
+        slides=lambda config, layer: _is_windowed(config),
+        fixed={"layer_types": None},
+    ),
+    "olmoe": Decoder(
+        "OlmoeForCausalLM",
+        (50304, 2048, 2048, 16, 16, None, None, 4096),
+        {"rms_norm_eps": 1e-5, "eos_token_id": 50279},
+        lambda config: _biases(config) | _norms_across_heads(config),
+    ),
+    "granitemoe": replace(_GRANITE, architecture="GraniteMoeForCausalLM"),
+    "granitemoeshared": replace(_GRANITE, architecture="GraniteMoeSharedForCausalLM"),
+    "glm4_moe": Decoder(
+        "Glm4MoeForCausalLM",
+        (151552, 4096, 10944, 46, 96, 8, None, 131072),
+        {
+            "rms_norm_eps": 1e-5,
+            "partial_rotary_factor": 0.5,
+            "first_k_dense_replace": 1,
+            "num_nextn_predict_layers": 1,
+        },
+        _glm4_moe,
+    ),
+    "minimax_m2": Decoder(
+        "MiniMaxM2ForCausalLM",
+        (200064, 3072, 1536, 62, 48, 8, 128, 196608),
+        {"rope_theta": 5e6, "partial_rotary_factor": 1.0, "eos_token_id": 200020},
+        _norms_across_heads,
+        restated=_with_rotary_share,
+    ),
+    "gpt_oss": Decoder(
+        "GptOssForCausalLM",
+        (201088, 2880, 2880, 36, 64, 8, 64, 131072),
+        {
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1.5e5,
+            "rope_parameters": _GPT_OSS_YARN,
+            "attention_bias": True,
+            "sliding_window": 128,
+        },
+        lambda config: _biases(config) | {"attention_sinks": True},
+        slides=lambda config, layer: layer % 2 == 0,
+    ),
 }
 
 
 def decoder_of(config: Config) -> Decoder:
     model_type = config.get("model_type")
+    if isinstance(model_type, str) and model_type in FAMILIES.keys() - DECODERS.keys():
+        raise CheckpointError(
+            f"model_type is {model_type!r}, whose whole model glulam does not implement; "
+            "glulam.accelerate swaps the MLPs and experts inside transformers' own model, and "
+            "load_mlp reads those of one layer"
+        )
     if not isinstance(model_type, str) or model_type not in DECODERS:
         raise CheckpointError(
             f"model_type is {model_type!r}, whose whole model glulam does not implement; it has "
@@ -323,10 +435,10 @@ def register_family(model_type: str, *, like: str) -> None:
         raise ArgumentError(f"model_type must be the name in a config, not {model_type!r}")
     if not isinstance(like, str) or like not in FAMILIES:
         raise unknown("family", like, FAMILIES)
-    decoder = replace(DECODERS[like], is_registered=True) if like in DECODERS else None
+    family, decoder = replace(FAMILIES[like], is_registered=True), DECODERS.get(like)
     known = FAMILIES.get(model_type), DECODERS.get(model_type)
-    if model_type in FAMILIES and known != (FAMILIES[like], decoder):
+    if model_type in FAMILIES and known != (family, decoder):
         raise ArgumentError(f"{model_type} is a family already")
-    FAMILIES[model_type] = FAMILIES[like]
+    FAMILIES[model_type] = family
     if decoder:
         DECODERS[model_type] = decoder

@@ -7,9 +7,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
+from glulam.checkpoint import mixtures
 from glulam.checkpoint.assemble import listed, refuse_unclaimed
-from glulam.checkpoint.config import Config, section
+from glulam.checkpoint.config import Config, number_in, section
+from glulam.checkpoint.mixtures import Mixture
 from glulam.errors import CheckpointError
+from glulam.layers.moe import BlockConfig
 
 ACTIVATIONS = {
     "gelu": "gelu_erf",
@@ -48,6 +53,8 @@ class Family:
     `block` is a pattern for the end of the path of the module that holds `linears`, which are
     keyed by our names. `others` are its children that are no part of the MLP. `bias` is whether
     the linears have one, or the key that tells. A `packed` fc holds the gate, then the linear part.
+    A `clamped` family computes SwiGLU-OAI, whatever its config names. `experts` describes the
+    layers that have a block of experts in the place of this MLP.
     """
 
     linears: Mapping[str, str]
@@ -61,14 +68,22 @@ class Family:
     packed: bool = False
     transposed: bool = False
     others: tuple[str, ...] = ()
+    clamped: bool = False
+    experts: Mixture | None = None
+    is_registered: bool = False
 
-    @property
-    def options(self) -> dict[str, Any]:
+    def options(self, config: Config) -> dict[str, Any]:
         """The keywords of our layer."""
-        return {"layout": "gate_first"} if self.packed else {}
+        options: dict[str, Any] = {"layout": "gate_first"} if self.packed else {}
+        if self.clamped:
+            given = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0} | config
+            options["act_params"] = {x: number_in(given, f"swiglu_{x}") for x in ("alpha", "limit")}
+        return options
 
     def hidden_act(self, config: Config) -> str:
         """Our name for the activation."""
+        if self.clamped:
+            return "clamped_swiglu"
         name = config.get(self.activation_key, self.activation)
         known = {**ACTIVATIONS, **self.renamed}
         if self.packed:
@@ -79,6 +94,20 @@ class Family:
                 f"it has {', '.join(sorted(known))}"
             )
         return known[name]
+
+    def block_config(self, config: Config, hidden_size: int, dtype: torch.dtype) -> BlockConfig:
+        """A block of its experts, in floats. Their two first linears are always packed."""
+        assert self.experts
+        experts, packed = self.experts, replace(self, packed=True)
+        sizes, act = (hidden_size, experts.ffn_hidden_size(config)), packed.hidden_act(config)
+        options, moe = packed.options(config) | experts.options, experts.moe_config(config)
+        return BlockConfig(*sizes, act, experts.bias, dtype, {}, options, moe=moe)
+
+    def stored_as(self, names: Iterable[str]) -> Family:
+        """For a block that has these names. MiniMax-M3 packs its fc only in memory."""
+        if self.clamped and any(name.startswith("gate_proj.") for name in names):
+            return replace(self, linears=_LLAMA.linears, packed=False)
+        return self
 
     def strangers(self, names: Iterable[str]) -> list[str]:
         """Which of these names, given from the block down, are in it and not of its linears."""
@@ -137,13 +166,14 @@ _T5 = Family(
     hidden_key="d_model",
     ffn_key="d_ff",
 )
+_SPARSE = replace(_LLAMA, block=r"layers\.(\d+)\.(?:mlp|block_sparse_moe|feed_forward)")
+_CLAMPED = replace(_PHI3, block=_SPARSE.block, clamped=True)
 
 FAMILIES = {
     model_type: family
     for model_types, family in (
         ("llama smollm3 granite mistral ministral ministral3 qwen2 qwen3 olmo2", _LLAMA),
         ("qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen3_vl_text qwen3_5_text", _LLAMA),
-        ("glm4_moe qwen2_moe qwen3_moe deepseek_v3", _LLAMA),  # their dense layers
         ("gemma", _GEMMA),
         ("gemma2 gemma3 gemma3_text", _GEMMA2),
         ("phi3 glm glm4", _PHI3),
@@ -151,6 +181,25 @@ FAMILIES = {
         ("gpt2", _GPT2),
         ("bert roberta xlm-roberta", _BERT),
         ("t5", _T5),
+        ("mixtral", replace(_SPARSE, experts=mixtures.MIXTRAL)),
+        ("qwen2_moe", replace(_SPARSE, experts=mixtures.QWEN2)),
+        ("qwen3_moe", replace(_SPARSE, experts=mixtures.QWEN3)),
+        ("olmoe", replace(_SPARSE, experts=mixtures.OLMOE)),
+        ("granitemoe", replace(_SPARSE, experts=mixtures.GRANITE)),
+        ("granitemoeshared", replace(_SPARSE, experts=mixtures.GRANITE_SHARED)),
+        ("deepseek_v2", replace(_SPARSE, experts=mixtures.DEEPSEEK_V2)),
+        ("deepseek_v3", replace(_SPARSE, experts=mixtures.DEEPSEEK_V3)),
+        ("glm4_moe", replace(_SPARSE, experts=mixtures.GLM4)),
+        ("minimax_m2", replace(_SPARSE, experts=mixtures.MINIMAX_M2)),
+        (
+            "minimax_m3_vl minimax_m3_vl_text",
+            replace(_CLAMPED, ffn_key="dense_intermediate_size", experts=mixtures.MINIMAX_M3),
+        ),
+        ("gpt_oss", replace(_CLAMPED, experts=mixtures.GPT_OSS)),
+        (
+            "llama4 llama4_text",
+            replace(_SPARSE, ffn_key="intermediate_size_mlp", experts=mixtures.LLAMA4),
+        ),
     )
     for model_type in model_types.split()
 }
@@ -160,7 +209,8 @@ def refuse_strangers(block: str, names: Collection[str]) -> None:
     """Refuse a block that holds more than our MLP would compute with."""
     if any("experts" in name for name in names):
         raise CheckpointError(
-            f"{block} is a mixture of experts ({listed(names)}); choose a dense layer"
+            f"{block} is a mixture of experts ({listed(names)}), which its config does not "
+            "describe in a way that glulam reads"
         )
     refuse_unclaimed(names, block)
 
@@ -179,10 +229,10 @@ def family_of(config: Config) -> Family:
             f"model_type is {model_type!r}, whose MLP glulam does not implement; "
             f"it has {', '.join(sorted(FAMILIES))}"
         )
-    if FAMILIES[model_type] is not _T5:
-        return FAMILIES[model_type]
+    if (family := FAMILIES[model_type]).linears is not _T5.linears:
+        return family
     kind = str(config.get("feed_forward_proj", "relu"))
-    family = replace(_T5, activation={"gated-gelu": "gelu_new"}.get(kind, kind.split("-")[-1]))
+    family = replace(family, activation={"gated-gelu": "gelu_new"}.get(kind, kind.split("-")[-1]))
     if config.get("is_gated_act", kind.startswith("gated-")):
         return replace(family, linears={"fc": "wi_0", "gate": "wi_1", "proj": "wo"})
     return family

@@ -1,4 +1,4 @@
-"""The MLPs of a Hugging Face checkpoint."""
+"""The MLPs and the blocks of experts of a Hugging Face checkpoint."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import torch
 
 from glulam.checkpoint.assemble import claim, fill_from_whole
 from glulam.checkpoint.config import MOST_LAYERS, Config, flag_in, size_in
-from glulam.checkpoint.families import family_of, refuse_strangers, text_config
+from glulam.checkpoint.families import Family, family_of, refuse_strangers, text_config
 from glulam.checkpoint.files import Files
+from glulam.checkpoint.huggingface_experts import has_experts, read_experts
 from glulam.checkpoint.linears import Linears, float_dtype
 from glulam.checkpoint.tensors import Stored
 from glulam.errors import CheckpointError
-from glulam.layers.mlp import MLP, MLPConfig
+from glulam.layers.mlp import MLPConfig
+from glulam.layers.moe import Block
 from glulam.mapping import Mapping
 from glulam.quantization.schemes import Scheme
 
@@ -19,26 +21,31 @@ from glulam.quantization.schemes import Scheme
 class HuggingFaceCheckpoint:
     """A checkpoint with `layers` MLPs. What the config alone rules out is refused unfetched."""
 
-    def __init__(self, files: Files, config: Config) -> None:
+    def __init__(self, source: Files | Linears, config: Config) -> None:
         self._config = text_config(config)
         layers = size_in(self._config, "num_hidden_layers", MOST_LAYERS)
         self._family = family_of(self._config)
         self._hidden_act = self._family.hidden_act(self._config)
-        self._linears = Linears.in_files(files, self._config)
+        if isinstance(source, Files):
+            source = Linears.in_files(source, self._config)
+        self._linears = source
         self._blocks = self._family.blocks(self._linears.tensors)
         self.layers = layers or max(self._blocks) + 1
 
-    def read(self, layer: int, dtype: torch.dtype | None, mapping: Mapping | None) -> MLP:
+    def read(self, layer: int, dtype: torch.dtype | None, mapping: Mapping | None) -> Block:
         if layer not in self._blocks:
             raise CheckpointError(f"the tensors of layer {layer}'s MLP are missing")
         block, family, tensors = self._blocks[layer], self._family, self._linears.tensors
-        paths = {ours: f"{block}.{theirs}" for ours, theirs in family.linears.items()}
+        if family.experts and has_experts(block, tensors):
+            return read_experts(self._linears, family, self._config, block, dtype, mapping)
         inside = [n.removeprefix(f"{block}.") for n in tensors if n.startswith(f"{block}.")]
+        family = family.stored_as(inside)
+        paths = {ours: f"{block}.{theirs}" for ours, theirs in family.linears.items()}
         refuse_strangers(block, family.strangers(inside))
         unclaimed: dict[str, Stored] = {}
         schemes = {n: self._linears.find(x, family.transposed, unclaimed) for n, x in paths.items()}
         names = {name: self._linears.names(path) for name, path in paths.items()}
-        described = self._mlp_config(paths, unclaimed, schemes, dtype)
+        described = self._mlp_config(family, paths, unclaimed, schemes, dtype)
         whole = {
             n: claim(x, names[n], unclaimed) for n, x in described.empty().named_linears().items()
         }
@@ -50,12 +57,13 @@ class HuggingFaceCheckpoint:
 
     def _mlp_config(
         self,
+        family: Family,
         paths: dict[str, str],
         stored: dict[str, Stored],
         schemes: dict[str, Scheme | None],
         dtype: torch.dtype | None,
     ) -> MLPConfig:
-        family, config = self._family, self._config
+        config = self._config
         proj = stored.get(f"{paths['proj']}.weight")
         if proj is None or len(proj.shape) != 2:
             raise CheckpointError(f"the matrix {paths['proj']}.weight is missing")
@@ -66,5 +74,5 @@ class HuggingFaceCheckpoint:
             flag_in(config, family.bias) if isinstance(family.bias, str) else family.bias,
             dtype or float_dtype(stored, config),
             schemes,
-            family.options,
+            family.options(config),
         )

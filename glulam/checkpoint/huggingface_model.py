@@ -9,16 +9,17 @@ import torch
 
 from glulam.checkpoint import text
 from glulam.checkpoint.assemble import claim, fill_from_whole, holders, is_linear, refuse_unclaimed
-from glulam.checkpoint.config import Config, describing
+from glulam.checkpoint.config import Config, describing, size_in
 from glulam.checkpoint.decoder_config import llama_config, settings_of
 from glulam.checkpoint.decoders import decoder_of
 from glulam.checkpoint.families import FAMILIES
 from glulam.checkpoint.files import Files
+from glulam.checkpoint.huggingface_experts import Claimed, ExpertTensors, names_in
 from glulam.checkpoint.linears import Linears, float_dtype, stack
 from glulam.checkpoint.tensors import Stored
 from glulam.errors import CheckpointError
 from glulam.layers.channels import realign
-from glulam.layers.linear import ColumnLinear
+from glulam.layers.moe import MOE
 from glulam.mapping import Mapping
 from glulam.models.llama import LLaMAConfig, LLaMAForCausalLM
 from glulam.transforms.shard import divide
@@ -49,15 +50,19 @@ class Reader:
         self._family, tensors = FAMILIES[settings["model_type"]], linears.tensors
         mlp = {f"mlp.{ours}": f"mlp.{theirs}" for ours, theirs in self._family.linears.items()}
         self._names = decoder_of(settings).names | mlp
-        blocks = self._family.blocks(tensors)
-        self._layers = {index: path.removesuffix("mlp") for index, path in blocks.items()}
-        for index in (i for i in range(settings["num_hidden_layers"]) if i not in blocks):
+        blocks, count = self._family.blocks(tensors), settings["num_hidden_layers"]
+        self._layers = {index: f"{path.rpartition('.')[0]}." for index, path in blocks.items()}
+        for index in (i for i in range(count) if i not in blocks):
             raise CheckpointError(f"the tensors of layer {index} are missing")
+        self._blocks = {index: blocks[index] for index in range(count)}
+        drafts = range(count, count + _draft_layers(settings))
+        skipped = tuple(path for index, path in self._layers.items() if index in drafts)
         self._start = re.sub(r"\w+\.0\.$", "", self._layers[0])
         nested = any(name.startswith("language_model.lm_head.") for name in tensors)
         self._head = "language_model.lm_head" if nested else "lm_head"
         towers = "text_config" in settings
         wanted = (name for name in tensors if not (towers and _OTHER_TOWERS.match(name)))
+        wanted = (name for name in wanted if not name.startswith(skipped))
         self._unclaimed = {name: tensors[name] for name in wanted if not _HARMLESS.search(name)}
 
     def read(self, dtype: torch.dtype | None, mapping: Mapping | None) -> LLaMAForCausalLM:
@@ -65,16 +70,14 @@ class Reader:
         config.tie_word_embeddings = config.tie_word_embeddings and self._tie()
         with describing("model"), torch.device("meta"):
             model = LLaMAForCausalLM(config)
-        claimed = {path: self._claim(path, x, config) for path, x in holders(model).items()}
+        claimed = self._claim(model)
         refuse_unclaimed([name for name in self._unclaimed if not _HARMLESS.search(name)])
         realign(model)
         model.quantized_()
         if mapping:
             divide(model, mapping)
         for path, layer in holders(model).items():
-            each = [self._linears.names(theirs) for theirs in self._paths(path)]
-            names = {key: " or ".join(x[key] for x in each) for key in each[0]}
-            fill_from_whole(layer, claimed.pop(path), names, mapping.tp_rank if mapping else 0)
+            fill_from_whole(layer, *claimed.pop(path), mapping.tp_rank if mapping else 0)
         return model.eval()
 
     def _paths(self, ours: str) -> list[str]:
@@ -97,31 +100,42 @@ class Reader:
         stored.pop(head, None)
         return True
 
-    def _claim(self, path: str, layer: Any, config: LLaMAConfig) -> dict[str, Any]:
-        """The whole layer's tensors. A linear is given the scheme that they have."""
+    def _claim(self, model: LLaMAForCausalLM) -> dict[str, Claimed]:
+        """Each whole layer's tensors, by path. A linear is given the scheme that they have."""
+        claimed, unclaimed = dict[str, Claimed](), self._unclaimed
+        for index, block in self._blocks.items():
+            ours = f"transformer.layers.{index}.mlp"
+            if isinstance(moe := model.get_submodule(ours), MOE):
+                stored = {name: unclaimed.pop(name) for name in names_in(block, unclaimed)}
+                found = ExpertTensors(block, stored, self._linears.quantization, self._family)
+                claimed |= {f"{ours}.{path}": x for path, x in found.claim(moe).items()}
+        for path, layer in holders(model).items():
+            if path not in claimed:
+                each = [self._linears.names(theirs) for theirs in self._paths(path)]
+                names = {key: " or ".join(x[key] for x in each) for key in each[0]}
+                claimed[path] = Claimed(self._tensors(path, layer, model.config), names)
+        return claimed
+
+    def _tensors(self, path: str, layer: Any, config: LLaMAConfig) -> dict[str, Any]:
         linears, paths, unclaimed = self._linears, self._paths(path), self._unclaimed
         is_head = path == "lm_head"  # which many configs leave in floats without saying so
         if not is_linear(layer) or (is_head and not linears.has_scale(paths[0])):
             return claim(layer, linears.names(paths[0]), unclaimed)
+        heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
+        rows = [x * config.head_size for x in heads] if paths[1:] else layer.whole_shape[:1]
         transposed = self._family.transposed and not is_head
-        scheme, *others = (linears.find(each, transposed, unclaimed) for each in paths)
-        if any(other != scheme for other in others):
-            found = ", ".join(x.name if x else "floats" for x in (scheme, *others))
-            raise CheckpointError(f"{', '.join(paths)} need one scheme, but are in {found}")
-        tensors: dict[str, Any] = {}
-        if others:
-            heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
-            parts = []
-            for each, count in zip(paths, heads, strict=True):
-                sizes = config.hidden_size, count * config.head_size
-                with torch.device("meta"):
-                    part = ColumnLinear(*sizes, config.attn_bias, config.dtype, quant_mode=scheme)
-                parts.append(claim(part, linears.names(each), unclaimed))
-            tensors, scheme = stack(parts, scheme)
+        tensors, scheme = stack(*linears.claim(paths, rows, layer, transposed, unclaimed))
         if scheme:
             with torch.device("meta"):
                 layer.allocate_(scheme)
-        return tensors or claim(layer, linears.names(paths[0]), unclaimed)
+        return tensors
+
+
+def _draft_layers(settings: Config) -> int:
+    """How many layers after the last only guess further tokens, for speculative decoding."""
+    key = "num_nextn_predict_layers"
+    has_some = key in decoder_of(settings).defaults and settings[key] != 0
+    return (has_some and size_in(settings, key)) or 0
 
 
 def _same(a: Stored, b: Stored) -> bool:

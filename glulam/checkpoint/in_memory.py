@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from glulam.checkpoint.config import Config, without_nulls
 from glulam.checkpoint.decoder_config import settings_of
-from glulam.checkpoint.decoders import decoder_of
+from glulam.checkpoint.families import family_of, text_config
 from glulam.checkpoint.files import naming
+from glulam.checkpoint.huggingface import HuggingFaceCheckpoint
 from glulam.checkpoint.huggingface_model import Reader
 from glulam.checkpoint.likeness import first_change
 from glulam.checkpoint.linears import Linears
@@ -23,6 +27,34 @@ from glulam.models.llama import LLaMAForCausalLM
 
 
 def read_module(model: Any, dtype: torch.dtype | None, mapping: Mapping | None) -> LLaMAForCausalLM:
+    with _opened(model) as (model, config):
+        if config.get("model_type") == "mistral":  # only a file's are read, as a Ministral's
+            config.pop("layer_types", None)
+        settings = settings_of(config)
+        _refuse_changes(model, settings["hidden_size"], family_of(settings).is_registered)
+        generation = getattr(model, "generation_config", None)
+        ends = end_tokens({"eos_token_id": getattr(generation, "eos_token_id", None)}, settings)
+        loaded = Reader(linears_of(model.state_dict()), settings).read(dtype, mapping)
+    loaded.config.eos_token_id = ends
+    return loaded
+
+
+@contextmanager
+def mlps_in(model: Any) -> Iterator[HuggingFaceCheckpoint]:
+    with _opened(model) as (model, config):
+        settings = text_config(without_nulls(config))
+        family = family_of(settings)
+        _refuse_changes(model, settings[family.hidden_key], family.is_registered)
+        yield HuggingFaceCheckpoint(linears_of(model.state_dict()), settings)
+
+
+def linears_of(tensors: dict[str, torch.Tensor]) -> Linears:
+    return Linears({name: InMemory.of(name, x) for name, x in tensors.items()}, Quantization())
+
+
+@contextmanager
+def _opened(model: Any) -> Iterator[tuple[Any, Config]]:
+    """The model and its config, with its name on every complaint."""
     model = getattr(model, "_orig_mod", model)  # from inside torch.compile
     if not any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
         peft = type(model).__module__.startswith("peft.")
@@ -32,16 +64,7 @@ def read_module(model: Any, dtype: torch.dtype | None, mapping: Mapping | None) 
         config = json.loads(json.dumps(model.config.to_dict(), default=str))
         if config.get("quantization_config"):
             raise CheckpointError("it is quantized in memory; pass its hub id or folder instead")
-        if config.get("model_type") == "mistral":  # only a file's are read, as a Ministral's
-            config.pop("layer_types", None)
-        settings = settings_of(config)
-        _refuse_changes(model, settings["hidden_size"], decoder_of(settings).is_registered)
-        generation = getattr(model, "generation_config", None)
-        ends = end_tokens({"eos_token_id": getattr(generation, "eos_token_id", None)}, settings)
-        tensors = {name: InMemory.of(name, x) for name, x in model.state_dict().items()}
-        loaded = Reader(Linears(tensors, Quantization()), settings).read(dtype, mapping)
-    loaded.config.eos_token_id = ends
-    return loaded
+        yield model, config
 
 
 def _refuse_changes(model: Any, width: int, is_registered: bool) -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from glulam.checkpoint.assemble import claim
 from glulam.checkpoint.config import Config
 from glulam.checkpoint.files import Files
 from glulam.checkpoint.quantized import MODELOPT_CONFIG, Quantization, modelopt, quantization_of
@@ -17,11 +20,15 @@ from glulam.checkpoint.recoded import as_scale, unpacked
 from glulam.checkpoint.tensors import Stored, Tensors
 from glulam.dtypes import DTYPES, FLOATS
 from glulam.errors import CheckpointError
+from glulam.layers.linear import ColumnLinear
 from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE
 from glulam.layers.weights import Stacked
 from glulam.models.config import by_row
 from glulam.quantization.formats import Quantized, with_row_scales
 from glulam.quantization.schemes import SCHEMES, Scheme
+
+_MATRIX = re.compile(r"(\.weight|_proj)$")
+_ROUTER = re.compile(r"[._](gate|router|router\.layer)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Linears:
         return {
             "weight": present("weight"),
             "bias": present("bias"),
+            "sinks": present("sinks"),
             WEIGHT_SCALE: present(*self.quantization.scale_names),
             INPUT_SCALE: present(*self.quantization.input_scale_names),
         }
@@ -67,6 +75,23 @@ class Linears:
             stored = self.tensors[name]
             unclaimed[name] = stored.t() if transposed and len(stored.shape) == 2 else stored
         return scheme and self._adapt(scheme, self.names(path), unclaimed)
+
+    def claim(
+        self,
+        paths: Sequence[str],
+        rows: Sequence[int],
+        layer: Any,
+        transposed: bool,
+        unclaimed: dict[str, Stored],
+    ) -> tuple[list[dict[str, Stored]], Scheme | None]:
+        """The tensors and the scheme of the linears, of so many `rows`, that make up `layer`."""
+        scheme, *others = (self.find(path, transposed, unclaimed) for path in paths)
+        if any(other != scheme for other in others):
+            found = ", ".join(x.name if x else "floats" for x in (scheme, *others))
+            raise CheckpointError(f"{', '.join(paths)} need one scheme, but are in {found}")
+        columns, kind = layer.whole_shape[1], (layer.bias is not None, layer.dtype, scheme)
+        each = zip(paths, rows, strict=True)
+        return [claim(_like(columns, n, *kind), self.names(x), unclaimed) for x, n in each], scheme
 
     def _adapt(
         self, scheme: Scheme, names: dict[str, str], stored: dict[str, Stored]
@@ -89,13 +114,31 @@ class Linears:
         return scheme
 
 
-def stack(
-    parts: list[dict[str, Stored]], scheme: Scheme | None
-) -> tuple[dict[str, Any], Scheme | None]:
-    """Linears of one input as one linear, and its scheme. No weight changes its value.
+@functools.lru_cache(16)
+def _like(inputs: int, outputs: int, bias: bool, dtype: torch.dtype, scheme: Any) -> ColumnLinear:
+    """An empty linear to check tensors against. A model may have tens of thousands alike."""
+    with torch.device("meta"):
+        return ColumnLinear(inputs, outputs, bias, dtype, quant_mode=scheme)
 
-    Where rows of two of them would share a scale that they do not have, each row keeps its own.
+
+def stacked_scheme(parts: list[dict[str, Stored]], scheme: Scheme | None) -> Scheme | None:
+    """Where rows of two linears would share a scale that they do not have, each has its own."""
+    if scheme is None:
+        return None
+    rows = scheme.weight.rows
+    crosses = any(rows is None or part["weight"].shape[0] % rows for part in parts[:-1])
+    return by_row(scheme) if crosses else scheme
+
+
+def stack(
+    parts: list[dict[str, Stored]], scheme: Scheme | None, merging: bool = True
+) -> tuple[dict[str, Any], Scheme | None]:
+    """Linears of one input as one linear, and its `stacked_scheme`. No weight changes its value.
+
+    With `merging`, weights that have the same single scale keep it, and so their scheme.
     """
+    if len(parts) == 1:
+        return parts[0], scheme
     weights = [part["weight"] for part in parts]
     tensors: dict[str, Any] = {"weight": Stacked(weights)}
     small = {name: [part[name][:] for part in parts] for name in parts[0] if name != "weight"}
@@ -108,22 +151,22 @@ def stack(
     if len({weight.dtype for weight in weights}) > 1:
         raise CheckpointError(f"{', '.join(x.name for x in weights)} must have one dtype")
     scales, format = small[WEIGHT_SCALE], scheme.weight
-    if format.rows is None and all(scale == scales[0] for scale in scales):
+    if merging and format.rows is None and all(scale == scales[0] for scale in scales):
         return tensors | {WEIGHT_SCALE: scales[0]}, scheme
-    if format.rows is None or any(weight.shape[0] % format.rows for weight in weights[:-1]):
+    if (stacked := stacked_scheme(parts, scheme)) != scheme:
         codes = (torch.empty(weight.shape, device="meta") for weight in weights)
         pairs = zip(codes, scales, strict=True)
-        scales, scheme = (
-            [with_row_scales(Quantized(*x, format)).scale for x in pairs],
-            by_row(scheme),
-        )
-    return tensors | {WEIGHT_SCALE: torch.cat(scales)}, scheme
+        scales = [with_row_scales(Quantized(*x, format)).scale for x in pairs]
+    return tensors | {WEIGHT_SCALE: torch.cat(scales)}, stacked
 
 
 def float_dtype(stored: Mapping[str, Stored], config: Config) -> torch.dtype:
-    """That of the float matrices, or one that holds them all. Codes go by the config."""
-    matrices = (x for name, x in stored.items() if name.endswith(".weight") and len(x.shape) == 2)
-    if kept := {x.dtype for x in matrices} & set(FLOATS):
+    """That of the float matrices, or one that holds them all. Codes go by the config.
+
+    Routers do not count, since many narrower models keep theirs in float32.
+    """
+    weights = (x for name, x in stored.items() if _MATRIX.search(name) and not _ROUTER.search(name))
+    if kept := {x.dtype for x in weights if len(x.shape) > 1} & set(FLOATS):
         return kept.pop() if len(kept) == 1 else torch.float32
     named = config.get("dtype", config.get("torch_dtype"))
     dtype = DTYPES.get(str(named).removeprefix("torch."))

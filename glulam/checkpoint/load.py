@@ -12,13 +12,13 @@ from glulam.checkpoint.config import MOST_RANKS, Config, as_size
 from glulam.checkpoint.files import Files, Location, reading
 from glulam.checkpoint.huggingface import HuggingFaceCheckpoint
 from glulam.checkpoint.huggingface_model import read_files
-from glulam.checkpoint.in_memory import read_module
+from glulam.checkpoint.in_memory import mlps_in, read_module
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.checkpoint.tensorrt_llm_model import Reader, read_decoder
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError, whole_number
 from glulam.layers.arguments import refuse
-from glulam.layers.mlp import MLP
+from glulam.layers.moe import Block
 from glulam.mapping import Mapping
 from glulam.models.config import PretrainedConfig
 from glulam.models.llama import LLaMAForCausalLM
@@ -44,10 +44,7 @@ def load_model(
     kept = _checked(dtype, mapping)
     refuse("pipeline stages; use tp_size", pp_size=mapping is not None and mapping.has_pp())
     if isinstance(model, torch.nn.Module):
-        if revision is not None:
-            raise ArgumentError(
-                f"revision={revision!r} is for a hub id; a model in memory has none"
-            )
+        _refuse_revision(revision)
         return read_module(model, kept, mapping)
     with reading(model, revision) as files:
         read = read_decoder if _is_tensorrt_llm(files.config()) else read_files
@@ -82,23 +79,32 @@ def read_as(
 
 
 def load_mlp(
-    model: Location,
+    model: Location | torch.nn.Module,
     layer: int = 0,
     dtype: DTypeLike = None,
     mapping: Mapping | None = None,
     *,
     revision: str | None = None,
-) -> MLP:
-    """The MLP of one layer of `model`: a hub id, or a Hugging Face or TensorRT-LLM folder.
+) -> Block:
+    """One layer's MLP, or its block of experts, from whatever `load_model` takes.
 
     It keeps the checkpoint's float dtype unless given another, and a quantized checkpoint's codes
     and scales. With a `mapping`, only that rank's part is read. A decoder's layers are numbered
     after its encoder's. `revision` is a hub id's branch, tag or commit.
     """
     kept = _checked(dtype, mapping)
+    if isinstance(model, torch.nn.Module):
+        _refuse_revision(revision)
+        with mlps_in(model) as module:
+            return module.read(check_layer(layer, module.layers), kept, mapping)
     with reading(model, revision) as files:
         checkpoint = open_checkpoint(files)
         return checkpoint.read(check_layer(layer, checkpoint.layers), kept, mapping)
+
+
+def _refuse_revision(revision: str | None) -> None:
+    if revision is not None:
+        raise ArgumentError(f"revision={revision!r} is for a hub id; a model in memory has none")
 
 
 def _checked(dtype: DTypeLike, mapping: Mapping | None) -> torch.dtype | None:

@@ -23,9 +23,11 @@ from glulam.parameter import QuantizedWeight
 from glulam.quantization.schemes import Scheme
 from glulam.runtime.storage.language import TOKENIZER_FILES
 
+_RECORDS = "act_params", "gate_layout", "routing"
 
-def model_config(model: PretrainedModel, tp_size: int) -> Config:
-    """`tp_size` is the model's own, or that to which `shard` is going to divide it."""
+
+def model_config(model: PretrainedModel, mapping: Mapping) -> Config:
+    """`mapping` is like the model's own, or that to which `shard` is going to divide it."""
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ArgumentError("the model is on the meta device, so it has no weights to save")
     for name, data in model.tokenizer_files.items():
@@ -36,9 +38,9 @@ def model_config(model: PretrainedModel, tp_size: int) -> Config:
     config = copy.copy(model.config)
     config.quantization = model._quantization()
     _refuse_differences(model, config.to_dict())
-    if tp_size != config.mapping.tp_size:
+    if mapping.tp_size != config.mapping.tp_size:
         config.use_parallel_embedding = True
-    config.mapping = Mapping(tp_size, tp_size=tp_size)
+    config.mapping = mapping
     files = sorted(model.tokenizer_files)
     made = {MODEL: class_name(type(model)), MLPS: _mlps(model), TOKENIZER: files}
     return {"producer": producer() | made} | config.to_dict()
@@ -100,6 +102,6 @@ def _settings(layer: torch.nn.Module) -> Config:
             found[key] = value.key
         elif isinstance(value, Scheme):
             found[key] = f"{value.name} ({value.weight})"
-        elif isinstance(value, int | float | str | None) or key in ("act_params", "gate_layout"):
+        elif isinstance(value, int | float | str | None) or key in _RECORDS:
             found[key] = value
     return found

@@ -88,7 +88,14 @@ class RankFiles:
         if size_in(sizes, "world_size") not in (None, self.tp_size * self.pp_size):
             raise CheckpointError(f"world_size must be tp_size times pp_size, not as in {sizes}")
         self._files, self.is_ours = files, is_ours(config)
+        self._ep_size = (self.is_ours and size_in(sizes, "moe_ep_size", MOST_RANKS)) or 1
+        if self.tp_size % self._ep_size:
+            raise CheckpointError(f"moe_ep_size must divide tp_size, not be as in {sizes}")
         self._headers: dict[int, dict[str, Stored]] = {}
+
+    def mapping(self, rank: int = 0) -> Mapping:
+        """That of one of the files, within its stage."""
+        return Mapping(self.tp_size, rank, tp_size=self.tp_size, moe_ep_size=self._ep_size)
 
     def header(self, stage: int, rank: int) -> dict[str, Stored]:
         if (file := stage * self.tp_size + rank) not in self._headers:
@@ -126,10 +133,14 @@ def fill_from_ranks(
     if layer.division == saved.division:
         fill(layer, held_by(rank if saved.tp_size > 1 else 0), names)
         return
-    try:
+    try:  # experts are joined only as they are read
         whole = saved.join_ranks([held_by(each) for each in range(saved.tp_size)])
+        fill_from_whole(layer, _resized(path, whole, layer, saved), names, rank)
     except ArgumentError as error:
         raise CheckpointError(f"in {path}, {error}") from error
+
+
+def _resized(path: str, whole: dict[str, Any], layer: Any, saved: Any) -> dict[str, Any]:
     (rows, columns), (saved_rows, saved_columns) = layer.whole_shape, saved.whole_shape
     if (rows, columns) != (saved_rows, saved_columns):
         if path != "lm_head" or len(whole) > 1 or columns != saved_columns:
@@ -137,4 +148,4 @@ def fill_from_ranks(
         extra = max(0, rows - saved_rows)  # rows that only pad the vocabulary
         zeros = torch.zeros(extra, columns, dtype=layer.dtype, device="cpu")
         whole["weight"] = Stacked([whole["weight"], zeros])
-    fill_from_whole(layer, whole, names, rank)
+    return whole

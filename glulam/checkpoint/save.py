@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,13 +19,13 @@ from glulam.checkpoint.load import open_checkpoint
 from glulam.checkpoint.model_config import model_config
 from glulam.checkpoint.quantized import patterns_in
 from glulam.checkpoint.ranks import TOKENIZER, is_our_model, is_ours
-from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
+from glulam.checkpoint.tensorrt_llm import EXPERTS, TensorRTLLMCheckpoint
 from glulam.checkpoint.tensorrt_llm_model import read_decoder, refuse_other_classes
 from glulam.checkpoint.tensors import read_header
 from glulam.checkpoint.writing import Part, config_of, encoded, write_rank
 from glulam.distributed import job, mpi
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.layers.mlp import MLP
+from glulam.layers.moe import MOE, Block
 from glulam.mapping import Mapping
 from glulam.models.pretrained import PretrainedModel
 from glulam.runtime.storage.language import TOKENIZER_FILES
@@ -36,48 +36,69 @@ _is_rank_file = safe_folder.ranks_from(0, "safetensors")
 
 
 def save_checkpoint(
-    model: torch.nn.Module | list[MLP] | Location, folder: Location, tp_size: int | None = None
+    model: torch.nn.Module | Sequence[Block] | Location,
+    folder: Location,
+    tp_size: int | None = None,
+    *,
+    moe_ep_size: int | None = None,
 ) -> None:
     """Write `model` to `folder`, as config.json and one rank<N>.safetensors a rank.
 
     A `PretrainedModel` is written whole, with its tokenizer's files, and so is a checkpoint that
     was saved from one. Of any other module, list of MLPs, or checkpoint that `load_mlp` reads, only
-    the MLPs are written. What is whole is divided among `tp_size` ranks. Given one rank's part, it
-    writes that rank's file, so every rank must call it. The folder changes in one step, so a save
-    that fails or is killed leaves what was there.
+    the MLPs and the blocks of experts are written. What is whole is divided among `tp_size` ranks,
+    with `moe_ep_size` as in `Mapping`. Given one rank's part, it writes that rank's file, so every
+    rank must call it. The folder changes in one step, so a save that fails or is killed leaves
+    what was there.
     """
     target = Path(folder).expanduser()
     with _explained(target):
         if target.exists() and not target.is_dir():
             raise ArgumentError(f"{target} is a file; choose a folder")
     size = 1 if tp_size is None else as_size("tp_size", tp_size, MOST_RANKS, ArgumentError)
-    ranks = [Mapping(size, rank, tp_size=size) for rank in range(size)]
     if isinstance(model, str | os.PathLike):
-        _convert(model, target, ranks)
+        _convert(model, target, _ranks(size, moe_ep_size))
         return
     part = model if isinstance(model, PretrainedModel) else _mlps_of(model)
-    shards = part.config.mapping.tp_size if isinstance(part, PretrainedModel) else part[0].tp_size
-    config = _config(part, size if shards == 1 else shards)
+    shards, by_expert = _division(part)
+    ranks = _ranks(size, moe_ep_size) if shards == 1 else _ranks(shards, by_expert)
+    config = _config(part, ranks[0])
     if shards == 1:
         with _staging(target) as stage:
             for rank in ranks:
                 _write(stage, rank.rank, _divided(part, rank) if size > 1 else part, config)
             _replace(stage, config, part)
-    elif tp_size not in (None, shards):
+    elif tp_size not in (None, shards) or moe_ep_size not in (None, by_expert):
+        asked = f"tp_size={tp_size}" if moe_ep_size in (None, by_expert) else f"{moe_ep_size=}"
         subject = "these MLPs are" if isinstance(part, list) else "this model is"
         raise ArgumentError(
-            f"{subject} one of {shards} shards, not of tp_size={tp_size}; "
+            f"{subject} one of {shards} shards, not of {asked}; "
             "save them as they are, then pass that folder as the model"
         )
     else:
         _save_own_part(target, part, config)
 
 
-def _config(part: Part, tp_size: int) -> Config:
+def _ranks(size: int, moe_ep_size: int | None) -> list[Mapping]:
+    by_expert = -1 if moe_ep_size is None else moe_ep_size
+    return [Mapping(size, rank, tp_size=size, moe_ep_size=by_expert) for rank in range(size)]
+
+
+def _division(part: Part) -> tuple[int, int]:
+    """Its `tp_size` and its `moe_ep_size`."""
     if isinstance(part, PretrainedModel):
-        return model_config(part, tp_size)
+        return part.config.mapping.tp_size, part.config.mapping.moe_ep_size
+    sizes = (block.mapping.moe_ep_size for block in part if isinstance(block, MOE))
+    return part[0].tp_size, next(sizes, 1)
+
+
+def _config(part: Part, first: Mapping) -> Config:
+    if isinstance(part, PretrainedModel):
+        return model_config(part, first)
     config = config_of(part)
-    config["mapping"] |= {"world_size": tp_size, "tp_size": tp_size}
+    config["mapping"] |= {"world_size": first.tp_size, "tp_size": first.tp_size}
+    if EXPERTS in config:
+        config["mapping"]["moe_ep_size"] = first.moe_ep_size
     return config
 
 
@@ -87,7 +108,7 @@ def _divided(whole: Part, rank: Mapping) -> Part:
     return [_part(mlp, rank) for mlp in whole]
 
 
-def _part(mlp: MLP, rank: Mapping) -> MLP:
+def _part(mlp: Block, rank: Mapping) -> Block:
     """`shard` would try the hooks again, on a copy that they may not know."""
     with copied(mlp) as part:
         part.divide_(rank)
@@ -104,7 +125,7 @@ def _convert(model: Location, target: Path, ranks: list[Mapping]) -> None:
             read, loses_tensors = _parts(files)
             for rank in ranks:
                 part = read(rank)
-                _write(stage, rank.rank, part, config := _config(part, len(ranks)))
+                _write(stage, rank.rank, part, config := _config(part, ranks[0]))
         _replace(stage, config, part)
     if loses_tensors:
         logger.warning("%s has the MLPs of %s, and none of its other tensors", target, model)
@@ -123,17 +144,19 @@ def _parts(files: Files) -> tuple[Callable[[Mapping], Part], bool]:
     return read, isinstance(source, TensorRTLLMCheckpoint) and not source.is_ours
 
 
-def _mlps_of(model: Any) -> list[MLP]:
+def _mlps_of(model: Any) -> list[Block]:
     """A layer that is twice in a list is two layers. One that has a second name is not."""
     mlps: list[Any] = []
     for item in model if isinstance(model, list | tuple) else [model]:
         linears = layers_with("quantize_", item, "save")
-        found, homes = [], dict[Any, str]()
+        found, homes = list[Any](), dict[Any, str]()
         for path, module in item.named_modules(remove_duplicate=False):
             if hasattr(module, "check_savable"):
                 module.check_savable()
             home = re.sub(r"\b\d+\b", "", path)
-            if hasattr(module, "as_config") and homes.setdefault(module, home) == home:
+            is_shared = any(module is getattr(block, "shared_expert", None) for block in found)
+            is_block = hasattr(module, "as_config") and not is_shared
+            if is_block and homes.setdefault(module, home) == home:
                 found.append(module)
         inside = {linear for mlp in found for linear in mlp.named_linears().values()}
         for path in (path for path, linear in linears.items() if linear not in inside):

@@ -6,26 +6,34 @@ from collections.abc import Sequence
 
 import torch
 
-from glulam.checkpoint.config import MOST_LAYERS, Config, flag_in, section, size_in
+from glulam.checkpoint.assemble import fill, holders, is_divisible
+from glulam.checkpoint.config import MOST_LAYERS, Config, describing, flag_in, section, size_in
 from glulam.checkpoint.families import refuse_strangers
 from glulam.checkpoint.files import Files
+from glulam.checkpoint.quantized import patterns_in
 from glulam.checkpoint.ranks import (
     MLPS,
     MODEL,
     RankFiles,
     fill_from_ranks,
     is_our_model,
+    names_of,
     quantization_in,
 )
 from glulam.checkpoint.tensors import Stored
 from glulam.dtypes import as_float_dtype
 from glulam.errors import CheckpointError
 from glulam.functional.registry import ACT2FN, is_gated_activation
-from glulam.layers.mlp import MLP, MLPConfig
+from glulam.layers.mlp import MLPConfig
+from glulam.layers.moe import Block, BlockConfig, MoeConfig
 from glulam.mapping import Mapping
+from glulam.models.config import by_row
 
 OPTIONS = "mlp_options"
 """Our own key in the config, for the keywords of an MLP that are in `_OPTION_KEYS`."""
+
+EXPERTS = "experts"
+"""Another of ours, for the settings in which the blocks of experts differ from the MLPs."""
 
 _OPTION_KEYS = ("act_params", "glu_interleave_size", "layout")
 _GATED_FAMILIES = ("Llama", "Mistral", "Qwen", "Gemma", "GatedMLP")
@@ -59,26 +67,32 @@ class TensorRTLLMCheckpoint:
             )
         self.layers = size_in(config, "num_hidden_layers", MOST_LAYERS) or 0
         self._quantization = quantization_in(config)
-        self._mapping = Mapping(self.tp_size, tp_size=self.tp_size)
+        self._mapping = self._ranks.mapping()
 
-    def read(self, layer: int, dtype: torch.dtype | None, mapping: Mapping | None) -> MLP:
-        tp_size, tp_rank = (mapping.tp_size, mapping.tp_rank) if mapping else (1, 0)
-        ranks = [tp_rank] if tp_size == self.tp_size else range(self.tp_size)
+    def read(self, layer: int, dtype: torch.dtype | None, mapping: Mapping | None) -> Block:
+        own, saved = mapping or Mapping(), self._mapping
+        is_alike = (own.tp_size, own.moe_ep_size) == (saved.tp_size, saved.moe_ep_size)
+        ranks = [own.tp_rank] if is_alike else range(self.tp_size)
         block, described, pieces = self.claim_layer(layer, ranks, dtype)
-        mlp, saved = described.empty(mapping), described.empty(self._mapping).named_linears()
-        for name, linear in mlp.named_linears().items():
-            held = dict(zip(ranks, pieces[name], strict=True))
-            fill_from_ranks(f"{block}.{name}", linear, saved[name], held.__getitem__, tp_rank)
+        mlp, sources = described.empty(mapping), holders(described.empty(saved))
+        for name, part in holders(mlp).items():
+            path, held = f"{block}.{name}", dict(zip(ranks, pieces[name], strict=True))
+            if is_divisible(part):
+                fill_from_ranks(path, part, sources[name], held.__getitem__, own.tp_rank)
+            else:
+                fill(part, pieces[name][0], names_of(path, part))
         return mlp
 
     def claim_layer(
         self, layer: int, ranks: Sequence[int], dtype: torch.dtype | None
     ) -> tuple[str, MLPConfig, dict[str, list[dict[str, Stored]]]]:
-        """A layer's block, its config, and each linear's tensors on these ranks, still unread."""
+        """A layer's block, its config, and each part's tensors on these ranks, still unread."""
         block, files = self._locate(layer, ranks)
-        described, pieces = self._mlp_config(block, files[0], dtype), {}
-        for name, linear in described.empty(self._mapping).named_linears().items():
-            pieces[name] = [self._ranks.claim(f"{block}.{name}", linear, x) for x in files]
+        is_sparse = EXPERTS in self._config and f"{block}.router.weight" in files[0]
+        describe = self._block_config if is_sparse else self._mlp_config
+        described, pieces = describe(block, files[0], dtype), {}
+        for name, part in holders(described.empty(self._mapping)).items():
+            pieces[name] = [self._ranks.claim(f"{block}.{name}", part, x) for x in files]
         refuse_strangers(block, {name for unclaimed in files for name in unclaimed})
         return block, described, pieces
 
@@ -118,6 +132,31 @@ class TensorRTLLMCheckpoint:
             raise CheckpointError(f"config.json describes no MLP of ours: {error}") from None
         return described
 
+    def _block_config(
+        self, block: str, stored: dict[str, Stored], dtype: torch.dtype | None
+    ) -> BlockConfig:
+        config = self._config | section(self._config, EXPERTS)
+        joined = patterns_in(section(config, "quantization"), "row_scale_modules")
+        schemes = {}
+        for name in ("fc", "proj", "shared_expert.fc", "shared_expert.proj"):
+            path = f"{block}.{name}"
+            has_scale = any(x.startswith(f"{path}.") and "scal" in x for x in stored)
+            scheme = self._quantization.scheme(path, "Linear", has_scale)
+            schemes[name] = by_row(scheme) if scheme and path in joined else scheme
+        with describing("block of experts"):
+            described = BlockConfig(
+                size_in(config, "hidden_size") or 0,
+                size_in(config, "intermediate_size") or 0,
+                config["hidden_act"],
+                flag_in(config, "mlp_bias"),
+                dtype or as_float_dtype(config["dtype"]),
+                schemes,
+                _options(config, (*_OPTION_KEYS, "router_bias", "use_shared_gate")),
+                moe=MoeConfig.from_dict(section(config, "moe")),
+            )
+            described.empty()
+        return described
+
     def _needs_gate(self) -> bool:
         """Whether the config rules out an MLP of two linears, which would hide a lost tensor."""
         family = str(self._config.get("architecture"))
@@ -126,10 +165,10 @@ class TensorRTLLMCheckpoint:
         )
 
 
-def _options(config: Config) -> Config:
+def _options(config: Config, known: Sequence[str] = _OPTION_KEYS) -> Config:
     options = dict(section(config, OPTIONS))
-    if odd := options.keys() - set(_OPTION_KEYS):
-        raise CheckpointError(f"{OPTIONS} has {min(odd)!r}; it takes {', '.join(_OPTION_KEYS)}")
+    if odd := options.keys() - set(known):
+        raise CheckpointError(f"{OPTIONS} has {min(odd)!r}; it takes {', '.join(known)}")
     options["glu_interleave_size"] = size_in(options, "glu_interleave_size")
     try:
         options["act_params"] = dict(options.get("act_params", {}))

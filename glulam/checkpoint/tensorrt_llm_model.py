@@ -16,11 +16,11 @@ from glulam.checkpoint.config import (
     Config,
     describing,
     number_in,
+    refuse_others,
     section,
     size_in,
     without_nulls,
 )
-from glulam.checkpoint.decoder_config import refuse_others
 from glulam.checkpoint.files import Files
 from glulam.checkpoint.ranks import (
     MODEL,
@@ -137,7 +137,7 @@ class Reader:
                 raise CheckpointError(f"the tensors of layer {index} are missing")
         with describing("model"):
             config = self._cls.config_class.from_dict(settings)
-        config.mapping = Mapping(self._ranks.tp_size, self._home, tp_size=self._ranks.tp_size)
+        config.mapping = self._ranks.mapping(self._home)
         config.eos_token_id = text.end_tokens(text.generation_config(self._files), settings)
         return config
 
@@ -150,6 +150,8 @@ class Reader:
             )
         implied = _ARCHITECTURES[architecture]
         refuse_others(settings, _FIXED | {"qwen_type": implied["model_type"]})
+        if section(settings, "moe").get("num_experts"):
+            raise CheckpointError("glulam does not read TensorRT-LLM's own checkpoints of experts")
         settings |= implied | {"tie_word_embeddings": self._is_headless}
         if settings.get("attention_multiplier", 1) != 1:
             scaling = 1 / number_in(settings, "attention_multiplier")

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
+from typing import overload
 
 import torch
 
@@ -58,7 +59,14 @@ class Stored:
     def t(self) -> Stored:
         return replace(self, shape=self.shape[::-1], transposed=not self.transposed)
 
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> torch.Tensor:
+    @overload
+    def __getitem__(self, index: int) -> Stored: ...
+    @overload
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> torch.Tensor: ...
+    def __getitem__(self, index: int | slice | tuple[slice, ...]) -> Stored | torch.Tensor:
+        """A number picks an entry of the first axis, such as an expert, and reads nothing."""
+        if isinstance(index, int):
+            return replace(self._entry(index), name=f"{self.name}[{index}]", shape=self.shape[1:])
         cuts = (*(index if isinstance(index, tuple) else (index,)), slice(None))
         if self.transposed:
             return self.t()[cuts[1], cuts[0]].t().contiguous()
@@ -66,6 +74,10 @@ class Stored:
             return self._read(range(self.shape[0])[cuts[0]], range(self.shape[1])[cuts[1]])
         flat = replace(self, shape=(1, math.prod(self.shape)))[:].view(self.shape)
         return flat[index] if self.shape else flat
+
+    def _entry(self, index: int) -> Stored:
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, offset=self.offset + index * size)
 
     def _read(self, rows: range, columns: range) -> torch.Tensor:
         part = self._copy(rows, columns)
@@ -104,6 +116,9 @@ class InMemory(Stored):
     def of(cls, name: str, data: torch.Tensor) -> InMemory:
         type_name = _TYPE_NAMES.get(data.dtype, dtype_name(data.dtype))
         return cls(name, Path(), 0, type_name, tuple(data.shape), data=data)
+
+    def _entry(self, index: int) -> Stored:
+        return replace(self, data=self.data[index])
 
     def _copy(self, rows: range, columns: range) -> torch.Tensor:
         part = self.data.reshape(self.shape)[rows.start : rows.stop, columns.start : columns.stop]

@@ -15,14 +15,15 @@ from glulam.checkpoint.assemble import holders, is_linear, own_tensors
 from glulam.checkpoint.config import Config, parse_json, without_nulls
 from glulam.checkpoint.files import CONFIG, Files
 from glulam.checkpoint.ranks import PRODUCER, algo_of, names_of, rank_file
-from glulam.checkpoint.tensorrt_llm import OPTIONS, TensorRTLLMCheckpoint, block_of
+from glulam.checkpoint.tensorrt_llm import EXPERTS, OPTIONS, TensorRTLLMCheckpoint, block_of
 from glulam.checkpoint.tensorrt_llm_model import Reader
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, CheckpointError, require
-from glulam.layers.mlp import MLP
+from glulam.layers.moe import MOE, Block, BlockConfig, Router
 from glulam.models.pretrained import PretrainedModel
+from glulam.quantization.schemes import SCHEMES
 
-Part: TypeAlias = list[MLP] | PretrainedModel
+Part: TypeAlias = list[Block] | PretrainedModel
 """What one rank's file holds."""
 
 
@@ -53,21 +54,30 @@ def write_rank(stage: Path, rank: int, part: Part, config: Config) -> None:
 
 
 def _tensors(part: Part) -> dict[str, torch.Tensor]:
-    layers = holders(part) if isinstance(part, PretrainedModel) else _linears(part)
+    layers = _linears(part) | _routers(part) if isinstance(part, list) else holders(part)
     tensors, seen = {}, set()
     for path, layer in layers.items():
-        held = own_tensors(layer) if isinstance(part, PretrainedModel) else {}
+        held = {} if isinstance(part, list) and is_linear(layer) else own_tensors(layer)
         held |= layer.stored_tensors() if is_linear(layer) else {}
         names = names_of(path, layer, held)
         for key, data in held.items():
-            data = data.flatten() if names[key].endswith("per_channel_scale") else data
+            data = data.flatten(-2) if names[key].endswith("per_channel_scale") else data
             shared = data.untyped_storage() in seen  # safetensors refuses shared memory
             seen.add(data.untyped_storage())
             tensors[names[key]] = data.detach().to("cpu", copy=shared).contiguous()
     return tensors
 
 
-def _linears(mlps: list[MLP]) -> dict[str, Any]:
+def _routers(mlps: list[Block]) -> dict[str, Any]:
+    return {
+        f"{block_of(layer)}.{name}": child
+        for layer, mlp in enumerate(mlps)
+        for name, child in mlp.named_children()
+        if isinstance(child, Router)
+    }
+
+
+def _linears(mlps: list[Block]) -> dict[str, Any]:
     return {
         f"{block_of(layer)}.{name}": linear
         for layer, mlp in enumerate(mlps)
@@ -89,17 +99,16 @@ def _number(value: Any) -> Any:
     return value.tolist()
 
 
-def config_of(mlps: list[MLP]) -> Config:
+def config_of(mlps: list[Block]) -> Config:
     """The config of these layers. It raises if they cannot share one."""
-    settings = [_settings(mlp) for mlp in mlps]
-    shared = settings[0]
-    for layer, own in enumerate(settings):
-        for key, value in own.items():
-            if value != shared[key]:
-                raise ArgumentError(
-                    f"a checkpoint has one {key}, but layer 0 has {shared[key]} and "
-                    f"layer {layer} has {value}; save them apart"
-                )
+    settings = dict(enumerate(map(_settings, mlps)))
+    dense = _shared({layer: own for layer, own in settings.items() if "moe" not in own})
+    sparse = _shared({layer: own for layer, own in settings.items() if "moe" in own})
+    _shared({layer: {"mapping": own["mapping"]} for layer, own in settings.items()})
+    shared = dense or {key: x for key, x in sparse.items() if key not in ("moe", "moe_ep_size")}
+    if sparse:
+        shared["mapping"] = sparse.pop("mapping") | {"moe_ep_size": sparse.pop("moe_ep_size")}
+        shared[EXPERTS] = {key: x for key, x in sparse.items() if shared.get(key) != x}
     schemes = {path: linear.scheme for path, linear in _linears(mlps).items()}
     used = {scheme.name: scheme for scheme in schemes.values() if scheme}
     if len(used) > 1:
@@ -107,6 +116,7 @@ def config_of(mlps: list[MLP]) -> Config:
             f"a checkpoint has one scheme, not {sorted(used)}; save the layers apart"
         )
     excluded = [path for path, scheme in schemes.items() if used and scheme is None]
+    joined = [path for path, x in schemes.items() if x and x != SCHEMES.get(x.name, x)]
     return {
         "producer": producer(),
         **shared,
@@ -114,18 +124,31 @@ def config_of(mlps: list[MLP]) -> Config:
         "quantization": {
             "quant_algo": algo_of(*used.values()) if used else None,
             "exclude_modules": excluded or None,
+            **({"row_scale_modules": joined} if joined else {}),
         },
     }
 
 
-def _settings(mlp: MLP) -> Config:
+def _shared(settings: dict[int, Config]) -> Config:
+    """The settings that all of these layers have."""
+    first = min(settings, default=0)
+    for layer, own in settings.items():
+        for key in (key for key in own if own[key] != settings[first][key]):
+            raise ArgumentError(
+                f"a checkpoint has one {key}, but layer {first} has {settings[first][key]} and "
+                f"layer {layer} has {own[key]}; save them apart"
+            )
+    return settings.get(first, {})
+
+
+def _settings(mlp: Block) -> Config:
     if any(parameter.is_meta for parameter in mlp.parameters()):
         raise ArgumentError("a layer is on the meta device, so it has no weights to save")
     described = mlp.as_config()
     options = dict(described.options)
     if "act_params" in options:  # as pairs, since a key that is null would be read as unset
         options["act_params"] = sorted(options["act_params"].items())
-    return {
+    settings: Config = {
         "architecture": "GatedMLP" if "gate" in described.schemes else "MLP",
         "dtype": dtype_name(described.dtype),
         "hidden_size": described.hidden_size,
@@ -135,3 +158,6 @@ def _settings(mlp: MLP) -> Config:
         OPTIONS: options,
         "mapping": {"world_size": mlp.tp_size, "tp_size": mlp.tp_size, "pp_size": 1},
     }
+    if isinstance(mlp, MOE) and isinstance(described, BlockConfig):
+        settings |= {"moe": described.moe.to_dict(), "moe_ep_size": mlp.mapping.moe_ep_size}
+    return settings

@@ -19,7 +19,7 @@ from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError
 from glulam.graph.shapes import DYNAMIC, spec_of
 from glulam.hf.texts import checking_text
-from glulam.layers.mlp import MLP
+from glulam.layers.moe import Block
 from glulam.runtime import load_engine
 from glulam.runtime.storage.folder import is_engine, read_config
 
@@ -61,7 +61,7 @@ def run(
     else:
         trial = Trial(tp, backend or "auto", repeat)
 
-        def prepare(source: Source) -> tuple[Source, MLP, torch.Tensor]:
+        def prepare(source: Source) -> tuple[Source, Block, torch.Tensor]:
             mlp = source.quantized(quant, calibration)
             if input_file:
                 return source, mlp, read_input(input_file, mlp.dtype)

@@ -22,7 +22,8 @@ from glulam.errors import ArgumentError, CheckpointError
 from glulam.generation.text import load_tokenizer
 from glulam.hf.pretrained import Pretrained
 from glulam.hf.texts import Text, calibration_text
-from glulam.layers.mlp import MLP, GatedMLP
+from glulam.layers.mlp import GatedMLP
+from glulam.layers.moe import MOE, Block
 from glulam.quantization.schemes import SCHEMES
 from glulam.runtime.storage.folder import is_engine
 from glulam.transforms.quantize import quantize_model
@@ -56,7 +57,7 @@ class Source:
             x = self._pretrained.mlp_inputs(self._layer, text.content, tokens)
         return rounded(x, self.mlp.dtype, f"the input of {self.name}")
 
-    def quantized(self, scheme: str | None, calibration: Path | None) -> MLP:
+    def quantized(self, scheme: str | None, calibration: Path | None) -> Block:
         """The MLP in `scheme`. One that is in it already stays as it is."""
         wanted = scheme is not None and scheme != scheme_name(self.mlp)
         static = wanted and not scheme_name(self.mlp) and SCHEMES[scheme or ""].static
@@ -126,7 +127,7 @@ def refuse_engine(model: str) -> None:
         raise ArgumentError(f"{model} is an engine folder; name the checkpoint it was built from")
 
 
-def scheme_name(mlp: MLP) -> str | None:
+def scheme_name(mlp: Block) -> str | None:
     return mlp.fc.scheme.name if mlp.fc.scheme else None
 
 
@@ -134,7 +135,9 @@ def dtypes_of(model: torch.nn.Module) -> set[torch.dtype]:
     return {parameter.dtype for parameter in model.parameters()}
 
 
-def describe(mlp: MLP) -> str:
+def describe(mlp: Block) -> str:
     """Such as "GatedMLP 576 -> 1536 -> 576, silu, bfloat16, fp8"."""
     shape = f"{type(mlp).__name__} {mlp.hidden_size} -> {mlp.ffn_hidden_size} -> {mlp.hidden_size}"
-    return ", ".join(filter(None, (shape, mlp.hidden_act, dtype_name(mlp.dtype), scheme_name(mlp))))
+    experts = f"{mlp.top_k} of {mlp.num_experts} experts" if isinstance(mlp, MOE) else None
+    parts = shape, experts, mlp.hidden_act, dtype_name(mlp.dtype), scheme_name(mlp)
+    return ", ".join(filter(None, parts))

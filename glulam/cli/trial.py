@@ -21,7 +21,7 @@ from glulam.distributed import mpi
 from glulam.distributed.job import has_other_ranks
 from glulam.dtypes import dtype_name
 from glulam.errors import EngineError
-from glulam.layers.mlp import MLP
+from glulam.layers.moe import Block
 from glulam.mapping import Mapping
 from glulam.runtime import Engine, load_engine
 from glulam.runtime.storage.plan import serialize
@@ -48,7 +48,7 @@ class Trial:
         self.backend, self.repeat = backend, repeat
         self.spare_tensorrt = backend == "auto" and not torch.cuda.is_available() and api.is_rtx()
 
-    def run(self, source: Source, mlp: MLP, x: torch.Tensor, as_json: bool) -> torch.Tensor:
+    def run(self, source: Source, mlp: Block, x: torch.Tensor, as_json: bool) -> torch.Tensor:
         """Print how `mlp`, which was made from `source`, does on `x`, and return its result."""
         self.backend = choose_backend(self.backend, dtypes_of(mlp))
         with torch.no_grad():
@@ -90,7 +90,7 @@ class Trial:
             output.note(f"The error is above the {100 * usual:.3g}% that this precision explains.")
         return y
 
-    def _build_and_run(self, mlp: MLP, x: torch.Tensor, tokens: int) -> tuple[list[int], Outcome]:
+    def _build_and_run(self, mlp: Block, x: torch.Tensor, tokens: int) -> tuple[list[int], Outcome]:
         if self.in_job:
             sizes, engine = self._build_my_rank(mlp, self.backend, tokens)
             return sizes, execute(engine, x, self.repeat)
@@ -101,13 +101,13 @@ class Trial:
                 return sizes, execute_on_ranks(folder, self.ranks, x, self.repeat)
             return sizes, execute(load_engine(folder), x, self.repeat)
 
-    def _spare_sizes(self, mlp: MLP, tokens: int) -> list[int]:
+    def _spare_sizes(self, mlp: Block, tokens: int) -> list[int]:
         if self.in_job:
             return self._build_my_rank(mlp, "tensorrt", tokens)[0]
         with tempfile.TemporaryDirectory(prefix="glulam-run-") as folder:
             return write_engine(Path(folder), mlp, self.ranks, "tensorrt", tokens, tokens)
 
-    def _build_my_rank(self, mlp: MLP, backend: str, tokens: int) -> tuple[list[int], Engine]:
+    def _build_my_rank(self, mlp: Block, backend: str, tokens: int) -> tuple[list[int], Engine]:
         """In a job that the user started, whose hosts may share no folder."""
         mapping = Mapping(self.ranks, mpi.mpi_rank(), tp_size=self.ranks)
         engine = build(shard(mlp, mapping), tokens, backend, opt_tokens=tokens)

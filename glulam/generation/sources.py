@@ -7,6 +7,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def loaded(source: Any, dtype: DTypeLike, mapping: Mapping | None, revision: str
         return load_model(source, dtype, mapping, revision=revision)
     if revision is not None:
         raise ArgumentError("revision= is for a hub id, and this model is loaded already")
-    model = shard(source, mapping) if mapping and source.config.mapping != mapping else source
+    is_divided = mapping == replace(source.config.mapping, moe_ep_size=1)
+    model = shard(source, mapping) if mapping and not is_divided else source
     if dtype is None or as_float_dtype(dtype) == as_float_dtype(model.config.dtype):
         return model
     return copy.deepcopy(model).to(as_float_dtype(dtype))

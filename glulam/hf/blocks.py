@@ -1,4 +1,4 @@
-"""The MLPs inside a transformers model: finding them, and making ours from them."""
+"""An MLP inside a transformers model, and making ours from it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from glulam.checkpoint.families import Family, family_of, refuse_strangers, text_config
+from glulam.checkpoint.config import Config
+from glulam.checkpoint.families import Family, refuse_strangers
 from glulam.dtypes import FLOATS, as_float_dtype
-from glulam.errors import ArgumentError, CheckpointError
+from glulam.errors import CheckpointError
 from glulam.layers.mlp import MLP, MLPConfig
 from glulam.parameter import check_finite
 from glulam.transforms.calibrate import evaluating
@@ -23,7 +24,11 @@ class HostMLP:
     model: torch.nn.Module
     path: str
     family: Family
-    hidden_act: str
+    config: Config
+
+    @property
+    def hidden_act(self) -> str:
+        return self.family.hidden_act(self.config)
 
     @property
     def paths(self) -> dict[str, str]:
@@ -47,6 +52,11 @@ class HostMLP:
         """The module that is given the MLP's input."""
         return self.model.get_submodule(self._owners[0])
 
+    @property
+    def first(self) -> torch.nn.Module:
+        """The module to watch for the MLP's input."""
+        return next(iter(self.linears.values()))
+
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """What the model computes here, before the swap or after."""
         for path in self._owners:
@@ -64,7 +74,7 @@ class HostMLP:
         dtype = as_float_dtype(dtypes.pop() if len(dtypes) == 1 else torch.float32)
         hidden_size, ffn_hidden_size = weights["proj"].shape
         bias, schemes = theirs["proj"].bias is not None, dict.fromkeys(theirs)
-        options = self.family.options
+        options = self.family.options(self.config)
         described = MLPConfig(
             hidden_size, ffn_hidden_size, self.hidden_act, bias, dtype, schemes, options
         )
@@ -97,17 +107,3 @@ class HostMLP:
                 f"{self.path} differs by {error:.1%} from the {self.hidden_act} MLP that its "
                 "config describes; undo what has changed it (a patch, a hook or an adapter)"
             )
-
-
-def mlps_of(model: Any) -> list[HostMLP]:
-    """Every MLP of a transformers model, in the order in which `load_mlp` numbers them."""
-    settings: Any = getattr(model, "config", None)
-    if not isinstance(model, torch.nn.Module) or not hasattr(settings, "to_dict"):
-        raise ArgumentError(
-            f"expected a transformers model, not {type(model).__name__}; "
-            "for glulam's own layers use quantize_model, shard and build"
-        )
-    config = text_config(settings.to_dict())
-    family = family_of(config)
-    blocks = family.blocks(name for name, _ in model.named_modules())
-    return [HostMLP(model, path, family, family.hidden_act(config)) for path in blocks.values()]

@@ -14,7 +14,7 @@ from glulam.checkpoint.load import check_layer
 from glulam.checkpoint.tensors import Tensors
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError, require
-from glulam.hf.blocks import mlps_of
+from glulam.hf.hosts import mlps_of
 from glulam.transforms.calibrate import evaluating, watching
 
 WINDOW = 512
@@ -44,7 +44,7 @@ class Pretrained:
     def mlp_inputs(self, layer: int, text: str, tokens: int = WINDOW) -> torch.Tensor:
         """What the MLP of `layer` is given for the first `tokens` tokens of `text`: [tokens, H]."""
         hosts = mlps_of(self.model)
-        fc = self.model.get_submodule(hosts[check_layer(layer, len(hosts))].paths["fc"])
+        fc = hosts[check_layer(layer, len(hosts))].first
         seen = []
 
         def observe(name: str, x: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from glulam.builder.decoders import is_decoder
-from glulam.hf.blocks import mlps_of
+from glulam.hf.hosts import mlps_of
 from glulam.hf.swap import accelerate
 from glulam.quantization.schemes import SchemeLike
 from glulam.transforms.calibrate import Observer, evaluating, watching
@@ -60,7 +60,7 @@ def quantize_and_compare(
     Each layer is given the float model's inputs both times, so that its error is its own.
     """
     hosts = {host.path: host for host in mlps_of(model)}
-    firsts = {path: model.get_submodule(host.paths["fc"]) for path, host in hosts.items()}
+    firsts = {path: host.first for path, host in hosts.items()}
     observers = {path: Observer(linear, keep_sample=True) for path, linear in firsts.items()}
     with watching(firsts, lambda path, x: observers[path].add(x)):
         before = perplexity(model, batches)

@@ -11,7 +11,9 @@ from glulam.backends.choice import choose_backend
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
 from glulam.errors import ArgumentError, ParallelError
 from glulam.hf.accelerated import AcceleratedMLP
-from glulam.hf.blocks import HostMLP, mlps_of
+from glulam.hf.blocks import HostMLP
+from glulam.hf.experts import AcceleratedExperts, HostExperts, Inputs
+from glulam.hf.hosts import mlps_of
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
 from glulam.quantization.schemes import Scheme, SchemeLike, as_scheme
@@ -33,7 +35,7 @@ def accelerate(
     backend: str | None = None,
     report: bool | None = None,
 ) -> M:
-    """Swap every MLP of a transformers model for ours, in place, and return the model.
+    """Swap every MLP and block of experts of a transformers model for ours, and return it.
 
     `scheme`, `calibration` (token ids, or a tokenizer's output), `exclude` and `report` are as in
     `quantize_model`. With a `mapping`, this rank keeps its part of each MLP. On a GPU each MLP
@@ -55,7 +57,8 @@ def accelerate(
         layers = _quantized(model, hosts, wanted, chosen, calibration, report)
     for host, mlp in layers:
         part = shard(mlp, mapping) if mapping and mapping.has_tp() else mlp
-        AcceleratedMLP.swap(host, part, backend)
+        kind = AcceleratedExperts if isinstance(host, HostExperts) else AcceleratedMLP
+        kind.swap(host, part, backend)
         if host is hosts[0]:
             _forbid_save_pretrained(model)
     return model
@@ -83,7 +86,7 @@ def _quantized(
     report: bool | None,
 ) -> Iterable[tuple[HostMLP, MLP]]:
     """Each host's layer in `scheme`, one at a time, after calibrating on the float model."""
-    maxima, samples = observe(model, (host.linears for host in hosts), wanted, scheme, calibration)
+    maxima, samples = _observed(model, hosts, wanted, scheme, calibration)
     errors = Report(scheme.name, calibration is not None, report)
     for host, sample in errors.track(list(zip(hosts, samples, strict=True))):
         mlp = host.layer()
@@ -94,6 +97,27 @@ def _quantized(
                     mlp.named_linears()[name].quantize_(scheme, maximum)
             errors.add(host.path, layer_error(original, mlp, sample))
         yield host, mlp
+
+
+def _observed(
+    model: torch.nn.Module,
+    hosts: list[HostMLP],
+    wanted: list[str],
+    scheme: Scheme,
+    calibration: Iterable[Any] | None,
+) -> tuple[dict[str, torch.Tensor | None], list[torch.Tensor | None]]:
+    """`observe`. What each expert is given shows only when our layer runs on its block's inputs."""
+    sparse = [host for host in hosts if isinstance(host, HostExperts) and scheme.static]
+    inputs = {host.path: Inputs(host.module) for host in sparse}
+    later = {path for host in sparse for path in host.paths.values()}
+    groups, now = (host.linears for host in hosts), [x for x in wanted if x not in later]
+    maxima, samples = observe(model, groups, now, scheme, calibration, inputs)
+    for host in sparse:
+        moe, paths = host.layer(), host.paths
+        linears = {paths[name]: linear for name, linear in moe.named_linears().items()}
+        batches = (x.to(moe.fc.weight.device) for x in inputs.pop(host.path).batches)
+        maxima |= observe(moe, [linears], linears.keys() & wanted, scheme, batches)[0]
+    return maxima, samples
 
 
 def _forbid_save_pretrained(model: torch.nn.Module) -> None:

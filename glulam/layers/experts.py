@@ -115,19 +115,19 @@ class ExpertLinear(ShardedLinear):
         self._hold(map(load, range(expert_rank * count, (expert_rank + 1) * count)))
 
     def join_ranks(self, ranks: Sequence[Any]) -> dict[str, Any]:
-        @functools.lru_cache(1)
         def joined(expert: int) -> dict[str, Any]:
             first, index = divmod(expert, self._experts.local_size)
             holders = ranks[first :: self._experts.ranks]
             return self._plain().join_ranks([{n: x[n][index] for n in x} for x in holders])
 
-        return {name: _ByExpert(joined, name) for name in ranks[0]}
+        return by_expert(joined, ranks[0])
 
     def shard_(self, mapping: Mapping) -> None:
         whole = {name: getattr(self, name).detach() for name in self._parts()}
         with torch.device("meta"):
             self.place_(mapping, self._split, self.scheme)
-        self.load_whole(whole, mapping.tp_rank)
+        if not whole["weight"].is_meta:
+            self.load_whole(whole, mapping.tp_rank)
 
     def quantize_(self, scheme: Scheme, input_maximum: torch.Tensor | None) -> None:
         """`input_maximum` has a row for each expert."""
@@ -182,9 +182,13 @@ class ExpertLinear(ShardedLinear):
         return f"{len(self.weight)} x {super().extra_repr()}"
 
 
-class _ByExpert:
-    """One of the tensors that `read` gives for an expert, and only when it is asked for."""
+def by_expert(read: Callable[[int], dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:
+    """Tensors for `load_whole`, which `read` gives for an expert only when that is asked for."""
+    read = functools.lru_cache(1)(read)
+    return {name: _ByExpert(read, name) for name in names}
 
+
+class _ByExpert:
     def __init__(self, read: Callable[[int], dict[str, Any]], name: str) -> None:
         self._read, self._name = read, name
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import abc
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import torch
 
@@ -20,13 +21,13 @@ from glulam.functional.registry import find_activation, unpack
 from glulam.functional.shapes import unsqueeze
 from glulam.functional.tensor import Value
 from glulam.layers.arguments import refuse
-from glulam.layers.channels import shard_together, tie
+from glulam.layers.channels import realign, shard_together, tie
 from glulam.layers.experts import ExpertLinear, Routed
 from glulam.layers.lora import refuse_lora
-from glulam.layers.mlp import MLP
+from glulam.layers.mlp import MLP, MLPConfig
 from glulam.layers.moe_config import MoeConfig
-from glulam.layers.probes import is_stock, is_untouched
-from glulam.layers.sharded import MOST_FEATURES, Group
+from glulam.layers.probes import is_stock, is_untouched, only_observes
+from glulam.layers.sharded import MOST_FEATURES, Group, ShardedLinear
 from glulam.mapping import Mapping
 from glulam.module import Module
 from glulam.parameter import Float32Parameter
@@ -49,6 +50,8 @@ class Router(Module):
 
     def forward(self, x: Value) -> Any:
         return linear(cast(x, torch.float32), self.weight, self.bias)
+
+    plain_forward = forward
 
 
 class MixtureOfExperts(Module):
@@ -126,6 +129,30 @@ class MixtureOfExperts(Module):
     @property
     def tp_group(self) -> list[int]:
         return self.mapping.tp_group
+
+    def named_linears(self) -> dict[str, Any]:
+        """The experts' two, and those of a shared expert, by path."""
+        return {path: x for path, x in self.named_modules() if isinstance(x, ShardedLinear)}
+
+    def as_config(self) -> BlockConfig:
+        """What makes this layer again, weights apart. It raises if there is more to the layer."""
+        plain = is_stock(self) and only_observes(self, (self.hidden_size,) * 2, self.fc)
+        if not (plain and self.use_all_reduce and all(map(is_untouched, self.children()))):
+            raise ArgumentError(
+                f"{type(self).__name__} has a forward of its own, a wrapper, a hook or no sum "
+                "over ranks, which a checkpoint cannot hold; save its state_dict instead"
+            )
+        options: dict[str, Any] = {"act_params": dict(self.act_params)} if self.act_params else {}
+        if layout := self.gate_layout:
+            options["layout"] = "gate_first" if layout.gate_first else "gate_second"
+            options["glu_interleave_size"] = layout.interleave
+        options["router_bias"] = self.router.bias is not None
+        options["use_shared_gate"] = "shared_expert_gate" in dict(self.named_children())
+        shared = self.shared_expert.ffn_hidden_size if isinstance(self, SharedMoE) else 0
+        moe = MoeConfig(self.num_experts, shared, self.top_k, routing=self.routing)
+        sizes, bias = self.proj.whole_shape, self.proj.bias is not None
+        schemes = {path: linear.scheme for path, linear in self.named_linears().items()}
+        return BlockConfig(*sizes, self.hidden_act, bias, self.dtype, schemes, options, moe=moe)
 
     def shard_(self, mapping: Mapping) -> None:
         """Call `divide_`, unless a hook or a wrapper would see one rank's part for the whole."""
@@ -235,6 +262,43 @@ class SharedMoE(MOE):
         if self.shared_expert_gate is not None:
             shared = shared * sigmoid(self.shared_expert_gate(x))
         return cast(routed + shared, routed.dtype)
+
+
+Block: TypeAlias = MLP | MOE
+"""What follows the attention in a decoder's layer."""
+
+
+def block_of_experts(moe_config: MoeConfig, use_shared_gate: bool = False, **keywords: Any) -> MOE:
+    """A `SharedMoE` if the config has a shared expert, and otherwise a `MOE`."""
+    if moe_config.shared_expert_intermediate_size:
+        return SharedMoE(moe_config, use_shared_gate=use_shared_gate, **keywords)
+    if use_shared_gate:
+        raise ArgumentError("use_shared_gate needs a shared_expert_intermediate_size")
+    return MOE(moe_config, **keywords)
+
+
+@dataclass(frozen=True)
+class BlockConfig(MLPConfig):
+    """A block of experts without its weights. A linear that `schemes` leaves out is in floats."""
+
+    moe: MoeConfig = field(kw_only=True)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those of `block_of_experts` that a decoder's other options do not tell."""
+        names = "ffn_hidden_size", "hidden_act", "bias"
+        return {name: getattr(self, name) for name in names} | self.options
+
+    def empty(self, mapping: Mapping | None = None) -> MOE:  # type: ignore[override]
+        sizes: dict[str, Any] = {"hidden_size": self.hidden_size, "dtype": self.dtype}
+        with torch.device("meta"):
+            block = block_of_experts(self.moe, **sizes, **self.keywords)
+            for path, each in block.named_linears().items():
+                each.allocate_(self.schemes.get(path))
+        realign(block)
+        if mapping:
+            block.divide_(mapping)
+        return block
 
 
 def _agreed(mapping: Mapping, tp_group: Group, tp_size: int) -> Mapping:

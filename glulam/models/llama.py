@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from glulam.errors import ArgumentError, unknown
+from glulam.errors import ArgumentError, unknown, whole_number
 from glulam.functional.activations import tanh
 from glulam.functional.elementwise import cast
 from glulam.functional.enums import AttentionMaskType
@@ -17,6 +17,7 @@ from glulam.functional.registry import is_gated_activation
 from glulam.functional.tensor import Value
 from glulam.layers import MLP, Attention, ColumnLinear, Embedding, GatedMLP, LayerNorm, RmsNorm
 from glulam.layers.arguments import refuse, refuse_unknown
+from glulam.layers.moe import MoeConfig, block_of_experts
 from glulam.mapping import Mapping
 from glulam.models.config import PretrainedConfig, QuantConfig
 from glulam.models.decoder import DecoderLayerList, DecoderModelForCausalLM
@@ -42,6 +43,10 @@ _LAYER_OPTIONS = (
     "sliding_window",
 )
 _MLP_OPTIONS = "act_params", "glu_interleave_size", "layout"
+_MOE_OPTIONS = (
+    *_MLP_OPTIONS,
+    *("bias", "ffn_hidden_size", "hidden_act", "router_bias", "use_shared_gate"),
+)
 
 
 class LLaMAConfig(PretrainedConfig):
@@ -71,7 +76,10 @@ class LLaMAConfig(PretrainedConfig):
         final_logit_softcapping: float | None = None,
         tie_word_embeddings: bool = False,
         residual_mlp: bool = False,
-        moe: abc.Mapping[str, Any] | None = None,
+        moe: MoeConfig | abc.Mapping[str, Any] | None = None,
+        moe_options: abc.Mapping[str, Any] | None = None,
+        mlp_only_layers: abc.Sequence[int] | None = None,
+        attention_sinks: bool = False,
         **others: Any,
     ) -> None:
         super().__init__(
@@ -80,8 +88,12 @@ class LLaMAConfig(PretrainedConfig):
             position_embedding_type=position_embedding_type,
             **others,
         )
-        experts = _settings("moe", moe).get("num_experts")
-        refuse("experts", residual_mlp=residual_mlp, moe=bool(experts))
+        refuse("dense MLP beside the experts", residual_mlp=residual_mlp)
+        if not isinstance(moe, MoeConfig):
+            given = _settings("moe", moe)
+            moe = MoeConfig.from_dict(given) if given.get("num_experts") else MoeConfig()
+        self.moe, self.moe_options, self.mlp_only_layers = moe, moe_options, mlp_only_layers
+        self.attention_sinks = attention_sinks
         if norm_type not in ("RmsNorm", "LayerNorm"):
             raise unknown("norm_type", norm_type, ("RmsNorm", "LayerNorm"))
         if norm_position not in ("before", "after", "around"):
@@ -100,9 +112,18 @@ class LLaMAConfig(PretrainedConfig):
         self.tie_word_embeddings = tie_word_embeddings
         self._check()
 
+    def has_experts(self, layer_idx: int) -> bool:
+        return bool(self.moe.num_experts) and layer_idx not in (self.mlp_only_layers or ())
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"moe": self.moe.to_dict()}
+
     def _check(self) -> None:
         """The options may come from a file, and a layer would take some bad ones until it runs."""
         _settings("mlp_options", self.mlp_options, _MLP_OPTIONS)
+        _settings("moe_options", self.moe_options, _MOE_OPTIONS)
+        for index in self.mlp_only_layers or ():
+            whole_number("an entry of mlp_only_layers", index, least=0)
         factors = "embedding_multiplier", "residual_multiplier", "output_multiplier_scale"
         for name in ("norm_epsilon", "rotary_base", *factors):
             _check_number(name, getattr(self, name))
@@ -155,6 +176,7 @@ def _attention(config: LLaMAConfig, layer_idx: int) -> Attention:
         "rotary_embedding_base": config.rotary_base,
         "rotary_embedding_scaling": config.rotary_scaling,
         "rotary_embedding_percentage": (turned + 0.25) / config.head_size,  # it is rounded down
+        "sinks": config.attention_sinks,
     }
     options |= config.layer_options[layer_idx] if config.layer_options else {}
     attention = Attention(*sizes, dtype=config.dtype, local_layer_idx=layer_idx, **options)
@@ -165,6 +187,21 @@ def _attention(config: LLaMAConfig, layer_idx: int) -> Attention:
             _norm(config, count * config.head_size) for count in heads
         )
     return attention
+
+
+def _mlp(config: LLaMAConfig, layer_idx: int) -> Module:
+    keywords: dict[str, Any] = {
+        "hidden_size": config.hidden_size,
+        "ffn_hidden_size": config.intermediate_size,
+        "hidden_act": config.hidden_act,
+        "bias": config.mlp_bias,
+        "dtype": config.dtype,
+        **(config.mlp_options or {}),
+    }
+    if config.has_experts(layer_idx):
+        return block_of_experts(config.moe, **{**keywords, **(config.moe_options or {})})
+    gated = config.gated_mlp and not is_gated_activation(config.hidden_act)
+    return (GatedMLP if gated else MLP)(**keywords)
 
 
 def _scaled(x: Any, factor: float) -> Any:
@@ -186,11 +223,7 @@ class LLaMADecoderLayer(Module):
                 self, name, _norm(config, config.hidden_size) if has_it else torch.nn.Identity()
             )
         self.attention = _attention(config, layer_idx)
-        gated = config.gated_mlp and not is_gated_activation(config.hidden_act)
-        sizes, options = (config.hidden_size, config.intermediate_size), config.mlp_options or {}
-        self.mlp = (GatedMLP if gated else MLP)(
-            *sizes, config.hidden_act, config.mlp_bias, config.dtype, **options
-        )
+        self.mlp = _mlp(config, layer_idx)
 
     def shard_(self, mapping: Mapping) -> None:
         """Norms that span the heads need them all, so each rank keeps that attention whole."""

@@ -119,13 +119,18 @@ def observe(
     wanted: Collection[str],
     scheme: Scheme,
     calibration: Iterable[Any] | None,
+    given: Mapping[str, Observer] | None = None,
 ) -> tuple[dict[str, torch.Tensor | None], list[torch.Tensor | None]]:
-    """Each wanted linear's input maximum (None in a dynamic scheme), and each group's inputs."""
-    observers: dict[str, Observer] = {}
+    """Each wanted linear's input maximum (None in a dynamic scheme), and each group's inputs.
+
+    `given` has the observers of those modules that are to have another than the usual one.
+    """
+    observers = dict(given or {})
     firsts = []
     for linears in groups:
         first = next(iter(linears))
-        observers |= {path: observer_of(linear, path == first) for path, linear in linears.items()}
+        for path in (path for path in linears if path not in observers):
+            observers[path] = observer_of(linears[path], path == first)
         firsts.append(observers[first])
     if calibration is not None:
         calibrate(model, observers, calibration)

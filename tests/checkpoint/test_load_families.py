@@ -28,6 +28,7 @@ SETTINGS = {
     "qwen2_moe": {"mlp_only_layers": [0, 1]},
     "qwen3_moe": {"mlp_only_layers": [0, 1]},
 }
+DENSE = [name for name, family in FAMILIES.items() if not family.experts or name in SETTINGS]
 MULTIMODAL = ("gemma3", "qwen2_vl", "qwen2_5_vl")
 
 
@@ -41,7 +42,7 @@ def assert_matches(folder, model):
         load_mlp(folder, len(expected))
 
 
-@pytest.mark.parametrize("model_type", [name for name in FAMILIES if name not in MULTIMODAL])
+@pytest.mark.parametrize("model_type", [name for name in DENSE if name not in MULTIMODAL])
 def test_a_family_matches_transformers(model_type, tmp_path):
     model = small_model(model_type, **SETTINGS.get(model_type, {}))
     model.save_pretrained(tmp_path)
@@ -157,7 +158,7 @@ def test_a_config_as_people_save_it(rewrite, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mixtral"}, "model_type is 'mixtral'"),
+        ({"model_type": "gpt_neox"}, "model_type is 'gpt_neox'"),
         ({"model_type": None}, "model_type is None"),
         ({"model_type": "gpt2"}, "no MLP was found"),
         ({"hidden_act": "xielu"}, "hidden_act is 'xielu'"),

@@ -167,8 +167,6 @@ def test_a_refused_model_is_left_as_it_was(change, arguments, error, message):
 
 
 def test_other_models_are_refused_by_name():
-    with pytest.raises(CheckpointError, match="mixture of experts"):
-        accelerate(small_model("qwen3_moe", num_experts=8, moe_intermediate_size=8))
     with pytest.raises(CheckpointError, match="'gpt_neox'"):
         accelerate(small_model("gpt_neox"))
     with pytest.raises(ArgumentError, match="transformers model, not Linear"):

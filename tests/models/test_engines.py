@@ -38,7 +38,7 @@ def stepped(engine, ids, prompt):
     return torch.stack(logits, 1).cpu()
 
 
-UNLIKE = ["llama-longrope", "qwen3", "gemma2", "glm4", "gpt2"]
+UNLIKE = ["llama-longrope", "qwen3", "gemma2", "glm4", "gpt2", "gpt-oss"]
 """Between them, these have all that a backend must do for a family."""
 
 

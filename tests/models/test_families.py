@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from support.families import LIMIT, VARIANTS, family_model, their_logits, token_ids
-from support.models import assert_same_layer, from_hub, rank_of
+from support.models import assert_same_layer, from_hub
 
 import glulam
 from glulam.checkpoint.decoder_config import llama_config, settings_of
@@ -74,7 +74,11 @@ def test_the_older_rotary_keys(variant, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "given"),
     [
-        *((model_type, {}) for model_type in DECODERS),
+        *((model_type, {}) for model_type in DECODERS if model_type != "glm4_moe"),
+        ("glm4_moe", {"head_dim": 128}),  # its own sizes leave an odd number of channels to turn
+        ("qwen2_moe", {"use_sliding_window": True, "max_window_layers": 5}),
+        ("qwen3_moe", {"use_sliding_window": True}),
+        ("minimax_m2", {"rotary_dim": 64}),
         ("qwen2", {"use_sliding_window": True, "num_key_value_heads": None}),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
         ("mistral", {"sliding_window": None}),
@@ -125,12 +129,15 @@ DIVIDED = {
     "olmo2": {},
     "glm4": UNEVEN,
     "gpt2": {"n_head": 3, "n_embd": 48},
+    "glm4-moe": {},
+    "minimax-m2": {},
+    "gpt-oss": UNEVEN,
 }
 
 
 def on_ranks(root, ids):
     size = glulam.mpi_world_size()
-    mapping, logits = rank_of(size, glulam.mpi_rank()), {}
+    mapping, logits = glulam.Mapping(size, glulam.mpi_rank(), tp_size=size, moe_ep_size=2), {}
     for variant in DIVIDED:
         part = glulam.load_model(root / variant, mapping=mapping)
         glulam.save_checkpoint(part, root / f"{variant}-saved")
