@@ -2,12 +2,12 @@
 
     python benchmarks/perplexity.py [MODEL] [--tokens N]
 
-MODEL is of the Llama family. The fake quantization shares no code with glulam: it rounds the
-weights of transformers' own linears in place, and their inputs in a hook.
+MODEL is of the Llama or the Granite-MoE family. The fake quantization shares no code with glulam:
+it rounds the weights of transformers' own linears in place, and their inputs in a hook.
 """
 
 import argparse
-import copy
+import gc
 import platform
 
 import torch
@@ -49,9 +49,36 @@ def rounded_in_blocks(x, block, largest, power_of_two):
     return rounded(tiles, scale, largest).view_as(padded)[:height, :width].reshape(x.shape)
 
 
+class PlainExperts(torch.nn.Module):
+    """transformers' fused experts as linears, on the same memory."""
+
+    def __init__(self, fused):
+        super().__init__()
+        self.act_fn = fused.act_fn
+        self.first = torch.nn.ModuleList(map(linear_of, fused.gate_up_proj))
+        self.second = torch.nn.ModuleList(map(linear_of, fused.down_proj))
+
+    def forward(self, x, chosen, shares):
+        y = torch.zeros_like(x)
+        for expert in chosen.unique().tolist():
+            tokens, places = torch.where(chosen == expert)
+            gate, up = self.first[expert](x[tokens]).chunk(2, -1)
+            y[tokens] += self.second[expert](self.act_fn(gate) * up) * shares[tokens, places, None]
+        return y
+
+
+def linear_of(weight):
+    linear = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(weight)
+    return linear
+
+
 def fake_quantize(model, scheme, calibration):
     largest, weight_block, input_block = RECIPES[scheme]
-    linears = [m for name, m in model.named_modules() if ".mlp." in name and hasattr(m, "weight")]
+    for block in [m for m in model.modules() if hasattr(m, "experts")]:
+        block.experts = PlainExperts(block.experts)
+    inside = (m for name, m in model.named_modules() if ".mlp." in name or ".experts." in name)
+    linears = [m for m in inside if isinstance(m, torch.nn.Linear)]
     maxima = dict.fromkeys(linears, 0.0)
 
     def watch(linear, args):
@@ -59,7 +86,8 @@ def fake_quantize(model, scheme, calibration):
 
     def round_input(linear, args):
         if input_block == "calibrated":
-            return rounded(args[0], maxima[linear] / largest, largest)
+            maximum = maxima[linear] or max(maxima.values())  # an expert may have had no token
+            return rounded(args[0], maximum / largest, largest)
         return rounded_in_blocks(args[0], input_block, largest, scheme == "mxfp8")
 
     if input_block == "calibrated":
@@ -87,13 +115,18 @@ def main():
     calibration = source.batches(calibration_text().content, CALIBRATION_TOKENS)
     tokens = sum(batch["input_ids"].numel() for batch in batches)
     base = perplexity(source.model, batches)
+    del source
+
+    def measured(quantize, *arguments):
+        gc.collect()  # so that there is one model in memory at a time
+        return perplexity(quantize(Pretrained(options.model).model, *arguments), batches)
+
     print(f"{tokens} tokens of {checking_text().name}, Python {platform.python_version()}")
     print(f"float32 perplexity: {base:.3f}\n")
     print("| Scheme | Perplexity | Rise | Rise with plain fake quantization |\n|---|---|---|---|")
     for scheme, recipe in RECIPES.items():
         needed = calibration if "calibrated" in recipe else None
-        ours = perplexity(accelerate(copy.deepcopy(source.model), scheme, needed), batches)
-        plain = perplexity(fake_quantize(copy.deepcopy(source.model), scheme, needed), batches)
+        ours, plain = (measured(each, scheme, needed) for each in (accelerate, fake_quantize))
         rises = f"{ours / base - 1:+.2%} | {plain / base - 1:+.2%}"
         print(f"| `{scheme}` | {ours:.3f} | {rises} |", flush=True)
 

@@ -34,6 +34,7 @@ _SPELLINGS = {
 """The names of our layers in checkpoints. Where there are two, the activated half is first."""
 
 _CORRECTION = "e_score_correction_bias"
+_FUSED_NAMES = {"fc": "gate_up_proj", "proj": "down_proj"}
 _FUSED = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
 _LEAVES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 
@@ -98,7 +99,8 @@ class ExpertTensors:
             self._layers.setdefault(name.rpartition(".")[0], {})[name] = tensor
 
     def __contains__(self, path: str) -> bool:
-        return path in self._layers
+        """Whether the layer at `path` has a weight."""
+        return any(name.endswith((".weight", "_packed")) for name in self._layers.get(path, ()))
 
     def paths(self, ours: str) -> list[str]:
         """The checkpoint's paths for one of our layers; of the first expert, if they are apart."""
@@ -110,7 +112,7 @@ class ExpertTensors:
             homes = [block]
         spellings = itertools.product(homes, _SPELLINGS[leaf])
         each = [[f"{home}.{name}" for name in names.split()] for home, names in spellings]
-        return next((paths for paths in each if self._layers.keys() & paths), each[0])
+        return next((paths for paths in each if any(path in self for path in paths)), each[0])
 
     def claim(self, moe: MOE) -> dict[str, Claimed]:
         """The tensors of each layer of a whole, empty `moe`, whose linears take their schemes."""
@@ -120,9 +122,11 @@ class ExpertTensors:
             if isinstance(layer, Router):
                 claimed[ours] = self._router(layer, paths[0])
                 continue
-            read = self._experts if isinstance(layer, ExpertLinear) else self._shared
             names = Linears(self._layers.get(paths[0], {}), self._quantization).names(paths[0])
-            tensors, scheme = read(layer, paths)
+            if isinstance(layer, ExpertLinear):
+                tensors, scheme = self._experts(layer, paths, _FUSED_NAMES[ours])
+            else:
+                tensors, scheme = stack(*self._parts(layer, paths, self._take(paths)))
             with torch.device("meta"):
                 layer.allocate_(scheme)
             claimed[ours] = Claimed(tensors, {k: _of(x, "*") for k, x in names.items()})
@@ -164,19 +168,25 @@ class ExpertTensors:
         self._refuse(unclaimed)
         return found
 
-    def _shared(self, layer: Any, paths: list[str]) -> tuple[dict[str, Any], Scheme | None]:
-        return stack(*self._parts(layer, paths, self._take(paths)))
+    def _experts(
+        self, layer: ExpertLinear, paths: list[str], fused_name: str
+    ) -> tuple[dict[str, Any], Scheme | None]:
+        """Every expert is checked, so that the ranks agree on a refusal.
 
-    def _experts(self, layer: Any, paths: list[str]) -> tuple[dict[str, Any], Scheme | None]:
-        """Every expert is checked, so that the ranks agree on a refusal."""
-        numbers = range(layer.num_experts)
-        if paths[0].startswith(f"{self._block}.experts.0."):
-            apart = ([_of(path, expert) for path in paths] for expert in numbers)
-            experts = [self._parts(layer, own, self._take(own)) for own in apart]
-        else:
-            fused = {name: _unstacked(x, len(numbers)) for name, x in self._take(paths).items()}
-            each = ({name: x[expert] for name, x in fused.items()} for expert in numbers)
-            experts = [self._parts(layer, paths, own, self._transposed) for own in each]
+        Where transformers saves quantized weights under their old names, the scales stay fused.
+        """
+        numbers, is_apart = range(layer.num_experts), _of(paths[0], "*") != paths[0]
+        fused = self._take([f"{self._block}.experts.{fused_name}", *paths * (not is_apart)])
+        experts = []
+        for expert in numbers:
+            own = [_of(path, expert) for path in paths]
+            stored = self._take(own)
+            for name, tensor in fused.items():
+                parts = _parts_of(tensor, expert, len(numbers), len(own))
+                for path, part in zip(own, parts, strict=True):
+                    if stored.setdefault(f"{path}.{name.rpartition('.')[2]}", part) is not part:
+                        self._refuse({name: tensor})
+            experts.append(self._parts(layer, own, stored, self._transposed and not is_apart))
         kinds = [(scheme, scheme and parts[0]["weight"].dtype) for parts, scheme in experts]
         for expert in (expert for expert in numbers if kinds[expert] != kinds[0]):
             raise CheckpointError(
@@ -197,12 +207,16 @@ def _of(name: str, expert: int | str) -> str:
     return name.replace(".experts.0.", f".experts.{expert}.")
 
 
-def _unstacked(stored: Stored, count: int) -> list[Stored]:
-    """Each expert's part of a tensor. A single scale serves them all."""
-    if math.prod(stored.shape) == 1:
-        return [replace(stored, shape=(1,))] * count
-    if stored.shape[0] != count:
+def _parts_of(fused: Stored, expert: int, experts: int, count: int) -> list[Stored]:
+    """An expert's part of a tensor, for each of `count` linears. A single row serves them all."""
+    if math.prod(fused.shape) == 1:
+        return [replace(fused, shape=(1,))] * count
+    if fused.shape[0] != experts:
         raise CheckpointError(
-            f"{stored.name} has the shape {list(stored.shape)}, but the config has {count} experts"
+            f"{fused.name} has the shape {list(fused.shape)}, but the config has {experts} experts"
         )
-    return [stored[expert] for expert in range(count)]
+    own = fused[expert]
+    if count == 1 or not own.shape or own.shape[0] % count:
+        return [own] * count
+    halves = replace(own, shape=(count, own.shape[0] // count, *own.shape[1:]))
+    return [halves[index] for index in range(count)]

@@ -106,11 +106,11 @@ class Linears:
         if self.quantization.by_transformers and scheme.weight.columns:
             block = scheme.weight.rows or 1, scheme.weight.columns
             if weight.dtype in FLOATS and any(map(operator.mod, weight.shape, block)):
-                del stored[scale.name]  # transformers skipped this weight, and never set its scale
+                del stored[names[WEIGHT_SCALE]]  # transformers skipped the weight, and never set it
                 return None
             if math.prod(scale.shape) == 1 and any(map(operator.gt, weight.shape, block)):
                 scheme = SCHEMES["fp8_rowwise"]  # the weight has one scale, and each token its own
-        stored[scale.name] = as_scale(scale, scheme.weight, weight.shape[0])
+        stored[names[WEIGHT_SCALE]] = as_scale(scale, scheme.weight, weight.shape[0])
         return scheme
 
 

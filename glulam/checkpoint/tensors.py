@@ -118,7 +118,7 @@ class InMemory(Stored):
         return cls(name, Path(), 0, type_name, tuple(data.shape), data=data)
 
     def _entry(self, index: int) -> Stored:
-        return replace(self, data=self.data[index])
+        return replace(self, data=self.data.reshape(self.shape)[index])
 
     def _copy(self, rows: range, columns: range) -> torch.Tensor:
         part = self.data.reshape(self.shape)[rows.start : rows.stop, columns.start : columns.stop]

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from support import oracle
 from support.models import (
     assert_same_layer,
+    compress_and_save,
     decoded,
     edit_config,
     edit_tensors,
@@ -35,25 +36,8 @@ PRESETS = {
 
 def compress(folder, groups, model_type="llama", ignore=(), format=None, intermediate_size=384):
     """Have compressed-tensors quantize and write a model. Returns it with its weights decoded."""
-    package = pytest.importorskip("compressed_tensors")
-    from compressed_tensors.quantization import apply_quantization_config, utils
-
     model = small_model(model_type, hidden_size=256, intermediate_size=intermediate_size).bfloat16()
-    config = package.QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore])
-    apply_quantization_config(model, config)
-    for linear in (m for m in model.modules() if hasattr(m, "weight_scale")):
-        rows, columns = linear.weight_scale.view(len(linear.weight_scale), -1).shape
-        tiles = linear.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
-        arguments = linear.quantization_scheme.weights
-        scale, _ = utils.calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments)
-        linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
-        if hasattr(linear, "input_scale"):
-            linear.input_scale.data.fill_(0.25)
-    compressor = package.ModelCompressor.from_pretrained_model(model, quantization_format=format)
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
+    compress_and_save(model, folder, groups, ignore, format)
     return model
 
 

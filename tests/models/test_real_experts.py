@@ -1,5 +1,7 @@
 """A published mixture of experts. It is 2.7 GB to fetch, and twice that in float32."""
 
+import gc
+
 import pytest
 import torch
 from support.decoders import tokens_of
@@ -21,6 +23,11 @@ def expected():
     prompts = [source.tokenizer(prompt, return_tensors="pt").input_ids for prompt in PROMPTS]
     options = {"max_new_tokens": NEW_TOKENS, "do_sample": False}
     return [source.model.generate(ids, **options)[0, ids.shape[1] :].tolist() for ids in prompts]
+
+
+@pytest.fixture(autouse=True)
+def freed(expected):
+    gc.collect()  # the last model, which would otherwise stay in memory beside the next
 
 
 def generate(ranks=1, moe_ep_size=1):

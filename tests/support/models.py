@@ -73,6 +73,28 @@ def write_llama(folder, hidden=HIDDEN, ffn=FFN, dtype=torch.float32, **settings)
     return tensors
 
 
+def compress_and_save(model, folder, groups, ignore=(), format=None, **options):
+    """Have compressed-tensors quantize and write `model`, and leave it with its weights decoded."""
+    package = pytest.importorskip("compressed_tensors")
+    from compressed_tensors.quantization import apply_quantization_config, utils
+
+    config = package.QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore])
+    apply_quantization_config(model, config)
+    for linear in (m for m in model.modules() if hasattr(m, "weight_scale")):
+        rows, columns = linear.weight_scale.view(len(linear.weight_scale), -1).shape
+        tiles = linear.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+        arguments = linear.quantization_scheme.weights
+        scale, _ = utils.calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments)
+        linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
+        if hasattr(linear, "input_scale"):
+            linear.input_scale.data.fill_(0.25)
+    compressor = package.ModelCompressor.from_pretrained_model(model, quantization_format=format)
+    compressor.compress_model(model)
+    model.save_pretrained(folder, **options)
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+
+
 def rank_of(size, rank):
     return Mapping(size, rank, tp_size=size)
 
