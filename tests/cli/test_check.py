@@ -60,6 +60,15 @@ def test_other_kinds_of_model_have_errors_but_no_perplexity(model_type, layers, 
     assert (len(results["errors"]), results["perplexity_after"]) == (layers, None)
 
 
+def test_a_model_with_experts_is_checked_and_run(tmp_path, capsys):
+    save(tmp_path, "mixtral")
+    for options, blocks in (([], 2), (["--layer=all"], 4)):
+        out = check(capsys, tmp_path, "--quant=fp8", "--tokens=32", "--json", *options)[1]
+        assert [0 < error < 0.15 for error in json.loads(out)["errors"].values()] == [True] * blocks
+    assert main(["run", str(tmp_path), "--quant=int8", "--tokens=8", "--backend=torch"]) == 0
+    assert "2 of 8 experts" in capsys.readouterr().out
+
+
 def test_failures_are_one_line(tmp_path, capsys):
     def fails(message, *arguments):
         status, out, err = check(capsys, tmp_path, *arguments)
