@@ -130,7 +130,7 @@ def _expect(settings: Config, key: str, *known: Any) -> Any:
 
 def _fp8(settings: Config) -> Quantization:
     """transformers' FP8, which is DeepSeek's, Qwen's, Ministral's and MiniMax's too."""
-    _expect(settings, "fmt", "e4m3")
+    _expect(settings, "fmt", "e4m3", "float8_e4m3fn")
     inputs = str(settings.get("activation_scheme", "dynamic")).lower()
     _expect({"activation_scheme": inputs}, "activation_scheme", "dynamic", "static")
     blocks = [[1, 32]] if settings["quant_method"] == "mxfp8" else [None, [128, 128], [1, 32]]

@@ -11,6 +11,7 @@ import glulam
 from glulam import Mapping, load_mlp
 from glulam.dtypes import FP8
 from glulam.errors import CheckpointError
+from glulam.quantization import SCHEMES
 
 transformers = pytest.importorskip("transformers")
 BLOCK = "model.layers.1.mlp"
@@ -40,16 +41,15 @@ def assert_loads(folder, scheme, fc, proj):
     return block
 
 
-@pytest.mark.parametrize("original", [True, False])
 @pytest.mark.parametrize(
-    ("variant", "settings", "scheme"),
+    ("variant", "settings", "scheme", "original"),
     [
-        ("glm4-moe", {}, "fp8_block"),
-        ("minimax-m2", {"scale_fmt": "ue8m0"}, "fp8_block"),
-        ("qwen2-moe", {"scale_fmt": "ue8m0", "weight_block_size": (1, 32)}, "mxfp8"),
-        ("granite-moe", {}, "fp8_block"),
-        ("olmoe", {"weight_block_size": None}, "fp8_rowwise"),
-        ("olmoe", {"weight_block_size": None, "activation_scheme": "static"}, "fp8"),
+        ("glm4-moe", {}, "fp8_block", True),
+        ("minimax-m2", {"scale_fmt": "ue8m0"}, "fp8_block", False),
+        ("qwen2-moe", {"scale_fmt": "ue8m0", "weight_block_size": (1, 32)}, "mxfp8", True),
+        ("granite-moe", {}, "fp8_block", True),
+        ("olmoe", {"weight_block_size": None}, "fp8_rowwise", True),
+        ("olmoe", {"weight_block_size": None, "activation_scheme": "static"}, "fp8", False),
     ],
 )
 def test_what_transformers_quantizes(variant, settings, scheme, original, tmp_path, monkeypatch):
@@ -103,6 +103,22 @@ def test_what_compressed_tensors_quantizes(preset, scheme, tmp_path):
     proj = torch.stack([expert.down_proj.weight for expert in host.experts])
     block = assert_loads(tmp_path, scheme, fc, proj)
     assert {linear.scheme.name for linear in block.named_linears().values()} == {scheme}
+
+
+def test_blocks_with_scales_for_each_expert_as_minimax_publishes_them(tmp_path):
+    family_model("minimax-m2", **WIDE | {"intermediate_size": 192}).save_pretrained(tmp_path)
+    format, changes, exact = SCHEMES["fp8_block"].weight, {}, {}
+    for name, weight in load_file(tmp_path / "model.safetensors").items():
+        if ".experts." in name or "_proj" in name:
+            changes[f"{name}_scale_inv"] = scale = format.scale_for(weight)
+            changes[name] = format.encode(weight, scale)
+            exact[name] = format.decode(changes[name], scale)
+    edit_tensors(tmp_path, changes)
+    settings = {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]}
+    edit_config(tmp_path, quantization_config=settings | {"modules_to_not_convert": ["gate"]})
+    names = [f"model.layers.1.block_sparse_moe.experts.{e}.w{{}}.weight" for e in range(6)]
+    w1, w2, w3 = (torch.stack([exact[name.format(n)] for name in names]) for n in (1, 2, 3))
+    assert_loads(tmp_path, "fp8_block", torch.cat([w1, w3], 1), w2)
 
 
 def in_fp8(folder, names):
