@@ -17,8 +17,8 @@ from glulam.layers import Cache, KeyValueCacheParams
 from glulam.models import LLaMAForCausalLM
 from glulam.quantization import SCHEMES
 from glulam.runtime import Session
-from glulam.testing import run_on_ranks
-from glulam.testing.compare import measure
+from glulam.testing import check_module, run_on_ranks
+from glulam.testing.compare import SAME_SCHEME, measure
 
 DEVICE = "cuda" if GPU else "cpu"
 ON_GPU = [pytest.mark.gpu] * GPU
@@ -84,6 +84,25 @@ def test_alibi_and_padding():
         engine = glulam.build(model, glulam.BuildConfig(max_batch_size=1, max_seq_len=9), backend)
         actual = engine(ids, attention_mask=mask).cpu()
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@HERE
+@pytest.mark.parametrize("backend", ["triton", "tensorrt"])
+def test_glm_in_int8_matches_the_torch_backend(backend):
+    model, ids = glulam.load_model(family_model("glm4-moe")), token_ids(1 + GPU, 20 if GPU else 3)
+    model, limits = glulam.quantize_model(model, "int8"), {"max_batch_size": 2, "max_seq_len": 32}
+    engine, plain = (glulam.build(model, 16, name, **limits) for name in (backend, "torch"))
+    assert engine.backend == backend
+    if backend == "triton" or GPU:
+        assert measure(stepped(engine, ids, 2), stepped(plain, ids, 2)).within(SAME_SCHEME)
+
+
+@HERE
+def test_a_minimax_m3_block_in_mxfp8_agrees_on_every_backend():
+    block, x = glulam.load_mlp(family_model("minimax-m3"), 1, "bfloat16"), torch.randn(70, 64)
+    assert block.hidden_act == "clamped_swiglu"
+    results = check_module(glulam.quantize_model(block, "mxfp8"), x.bfloat16(), block)
+    assert len(results) == (3 if GPU else 1)
 
 
 SMOLLM2 = {
