@@ -172,6 +172,9 @@ class Float32Parameter(Parameter):
     def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         return _moved(self.data, convert)
 
+    def _prepare_for(self, data: torch.Tensor) -> torch.Tensor:
+        return super()._prepare_for(data.float() if data.dtype in FLOATS else data)
+
 
 class QuantizedWeight(Parameter):
     """Holds codes, or float values that wait to be quantized with the layer's scale.

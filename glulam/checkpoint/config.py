@@ -38,7 +38,9 @@ def parse_json(name: str, text: bytes, nulls: bool = False) -> Config:
 
 
 def _set_keys(config: Config) -> Config:
-    return {key: value for key, value in config.items() if value is not None}
+    """transformers takes a null `norm_topk_prob` for false, also where its default is true."""
+    unset = {"norm_topk_prob": False} if "norm_topk_prob" in config else {}
+    return unset | {key: value for key, value in config.items() if value is not None}
 
 
 def without_nulls(config: Config) -> Config:

@@ -137,7 +137,8 @@ class ExpertTensors:
         return {name: x for path in paths for name, x in self._layers.pop(path, {}).items()}
 
     def _refuse(self, unclaimed: dict[str, Stored]) -> None:
-        refuse_unclaimed([tensor.name for tensor in unclaimed.values()], self._block)
+        """transformers saves empty tensors for a shared expert that has no width."""
+        refuse_unclaimed([x.name for x in unclaimed.values() if all(x.shape)], self._block)
 
     def _linears(self, stored: dict[str, Stored], paths: Sequence[str]) -> Linears:
         """Quantizers pass over routers and fused experts, and their configs do not say so."""

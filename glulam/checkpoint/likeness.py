@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,9 +11,12 @@ import torch
 from glulam.dtypes import FLOATS
 from glulam.layers.probes import only_observes
 
+_SETTING = re.compile(r"top_?k|group|scal|eps|alpha|limit|window|multiplier")
+"""Attributes that transformers' modules copy from the config, and that change their results."""
+
 
 def first_change(model: torch.nn.Module, fresh: torch.nn.Module, width: int) -> str | None:
-    """A module that was replaced, wrapped or patched, or whose hook does more than observe.
+    """A module that was replaced, patched or set otherwise, or whose hook does more than observe.
 
     Hooks are tried on inputs and outputs of `width`, unless their module tells its own.
     """
@@ -24,6 +28,10 @@ def first_change(model: torch.nn.Module, fresh: torch.nn.Module, width: int) -> 
             return f"{name} is a {type(layer).__name__}, where the config makes {made}"
         if "forward" in vars(layer).keys() - vars(other).keys():
             return f"{name} has a forward of its own"
+        for key, value in vars(other).items():
+            own = vars(layer).get(key, value)
+            if isinstance(value, int | float) and _SETTING.search(key) and own != value:
+                return f"{name} has {key}={own}, where the config gives {value}"
     for path in stock.keys() - mine.keys():
         return f"{path} has been removed"
     weight = next((x for x in model.parameters() if x.dtype in FLOATS), torch.empty(0))

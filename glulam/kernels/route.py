@@ -61,11 +61,10 @@ def _route(
         scores /= tl.sum(scores)
     else:
         scores = tl.sigmoid(keys)
-    spoiled = tl.max((scores != scores).to(tl.int32)) > 0
-    if correction is not None:
-        keys = scores + tl.load(correction + numbers, real)
-    elif groups > 1:
-        keys = scores
+    corrected = scores if correction is None else scores + tl.load(correction + numbers, real, 0.0)
+    spoiled = tl.max((corrected != corrected).to(tl.int32)) > 0
+    if correction is not None or groups > 1:
+        keys = corrected
     keys = tl.where(real, tl.where(keys > _LOWEST, keys, _LOWEST), -float("inf"))
     if kept_groups < groups:
         kept = _in_kept_groups(keys, numbers, kept_groups, best_in_group)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import abc
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -184,7 +185,11 @@ class MixtureOfExperts(Module):
         refuse_lora(lora_layer_params=lora_layer_params)
         refuse("such argument for experts", **others)
         self.fc._check(hidden_states)
-        y = self._own_part(hidden_states)
+        autocast = self.fc._is_autocast(hidden_states)  # which would narrow the router
+        with (
+            torch.autocast(self.fc.weight.device.type, enabled=False) if autocast else nullcontext()
+        ):
+            y = self._own_part(cast(hidden_states, self.dtype))
         if self.use_all_reduce and self.tp_size > 1:
             y = allreduce(y, self.tp_group)
         return after_sum(cast(y, self.dtype), all_reduce_params)
@@ -252,6 +257,16 @@ class SharedMoE(MOE):
         for each in self.shared_expert.named_linears().values():
             each.mapping = self.mapping
         self.shared_expert_gate = Router(hidden_size, 1) if use_shared_gate else None
+
+    def as_config(self) -> BlockConfig:
+        config = super().as_config()
+        rebuilt: Any = config.empty()
+        if self.shared_expert.as_config() != rebuilt.shared_expert.as_config():
+            raise ArgumentError(
+                "a checkpoint holds a shared_expert only as an MLP with no biases and with the "
+                "other experts' activation and layout; save the state_dict instead"
+            )
+        return config
 
     def divide_(self, mapping: Mapping) -> None:
         super().divide_(mapping)

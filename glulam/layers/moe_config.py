@@ -65,15 +65,16 @@ class MoeConfig:
             return _made(Routing, self.routing)
         modes = self.ExpertScaleNormalizationMode
         if self.normalization_mode not in list(modes):
-            raise unknown("normalization_mode", self.normalization_mode, modes.__members__)
+            choices = [f"{mode.value} ({mode.name})" for mode in modes]
+            raise unknown("normalization_mode", self.normalization_mode, choices)
         if self.normalization_mode == modes.SPARSE_MIXER:
             raise ArgumentError("glulam has no SPARSE_MIXER routing")
         if self.normalization_mode in (modes.NONE, modes.RENORMALIZE):
             return Routing(renormalize=self.normalization_mode == modes.RENORMALIZE)
         renormalize = self.normalization_mode == modes.DEVICE_LIMITED_RENORM
         return Routing(
-            groups=self.device_limited_n_group,
-            kept_groups=self.device_limited_topk_group,
+            groups=whole_number("device_limited_n_group", self.device_limited_n_group),
+            kept_groups=whole_number("device_limited_topk_group", self.device_limited_topk_group),
             renormalize=renormalize,
             factor=1.0 if renormalize else self.device_limited_routed_scaling_factor,
         )

@@ -192,7 +192,8 @@ class ExpertObserver(Observer):
 
 
 def observer_of(linear: Any, keep_sample: bool) -> Observer:
-    return (ExpertObserver if hasattr(linear, "num_experts") else Observer)(linear, keep_sample)
+    is_stack = hasattr(linear, "quantize_") and hasattr(linear, "num_experts")
+    return (ExpertObserver if is_stack else Observer)(linear, keep_sample)
 
 
 def calibrate(

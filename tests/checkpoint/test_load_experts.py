@@ -136,3 +136,19 @@ def test_a_model_in_memory_that_was_changed_is_refused():
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, y: 2 * y)
     with pytest.raises(CheckpointError, match="has a hook"):
         load_mlp(model)
+    model = family_model("mixtral")
+    model.config.num_experts_per_tok = 1
+    for load in (load_mlp, glulam.load_model):
+        with pytest.raises(CheckpointError, match="top_k=2, where the config gives 1"):
+            load(model)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("changes", [{"norm_topk_prob": None}, {"n_shared_experts": 0}], ids=str)
+@torch.no_grad()
+def test_a_part_that_is_turned_off(changes, tmp_path):
+    model, x = family_model("deepseek-v3", **changes), torch.randn(1, 9, 64)
+    model.save_pretrained(tmp_path)
+    for source in (tmp_path, model):
+        y = load_mlp(source, 1)(x)
+        torch.testing.assert_close(y, their_blocks(model)[1](x), atol=1e-5, rtol=0)

@@ -71,6 +71,10 @@ def test_what_a_checkpoint_cannot_hold_is_refused(tmp_path):
         save_checkpoint(block(use_all_reduce=False), tmp_path)
     with pytest.raises(ArgumentError, match="must be tp_size=3"):
         save_checkpoint(block(), tmp_path, tp_size=3, moe_ep_size=2)
+    unlike = block(shared=32)
+    unlike.shared_expert = glulam.layers.MLP(48, 32, "swiglu", False, layout="gate_first")
+    with pytest.raises(ArgumentError, match="other experts' activation and layout"):
+        save_checkpoint(unlike, tmp_path)
     hooked = block()
     hooked.router.register_forward_hook(lambda router, args, logits: -logits)
     with pytest.raises(ArgumentError, match="a hook"):

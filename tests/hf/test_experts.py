@@ -40,6 +40,12 @@ def test_engines_generate_the_same_tokens(variant, device):
     assert torch.equal(model.generate(ids, max_new_tokens=6, do_sample=False), expected)
 
 
+def test_a_block_that_counts_its_experts_is_not_taken_for_their_linear():
+    model, x = family_model("llama4"), torch.randn(1, 9, 64)
+    expected = their_blocks(model)[1](x)
+    assert 0 < oracle.relative_error(their_blocks(accelerate(model, "int8"))[1](x), expected) < 0.06
+
+
 def test_a_model_in_bfloat16_passes_the_check_despite_near_ties():
     model = family_model("qwen3-moe", num_experts=64, num_experts_per_tok=8).bfloat16()
     x = torch.randn(1, 64, 64, dtype=torch.bfloat16)

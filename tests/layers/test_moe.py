@@ -194,6 +194,28 @@ def test_an_expert_that_calibration_missed_takes_the_widest_scale(caplog):
     assert relative_error(coded(tokens(50)), moe(tokens(50))) < 0.12
 
 
+@pytest.mark.parametrize(("backend", "dtype"), runs(("float32",)))
+def test_a_correction_of_nan_is_not_hidden(backend, dtype):
+    moe = block(8, 3, routing=DEEPSEEK)
+    moe.router.correction_bias[5] = math.nan
+    assert engine_for(moe, backend)(tokens(2)).isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_changes_nothing(dtype):
+    moe, x = block(shared=16, dtype=dtype), tokens(50, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = moe(x.float())
+    assert torch.equal(y, moe(x.to(dtype)))
+
+
+def test_a_router_that_is_assigned_16_bits_stays_in_float32():
+    moe, x = block(dtype="bfloat16"), tokens(5, dtype=torch.bfloat16)
+    moe.load_state_dict({name: x.bfloat16() for name, x in moe.state_dict().items()}, assign=True)
+    assert moe.bfloat16().router.weight.dtype == torch.float32
+    assert relative_error(moe(x), reference(moe, x)) < MOST_ERROR["bfloat16"]
+
+
 def test_gradients_reach_the_router_and_only_the_chosen_experts():
     moe, x = block(8, 2).requires_grad_(), tokens(1)
     moe(x).square().sum().backward()
@@ -265,6 +287,8 @@ def test_a_hook_on_the_experts_stops_their_division():
         (lambda: MoeConfig(4, 0, 2, MODES.SPARSE_MIXER).validate(), "SPARSE_MIXER"),
         (lambda: MoeConfig(6, 0, 2, routing={"groups": 4}).validate(), "2 of 6 experts"),
         (lambda: MoeConfig(6, 0, 2, routing={"group": 2}).validate(), "'group'"),
+        (lambda: MoeConfig(4, 0, 2, "NONE").validate(), r"0 \(NONE\)"),
+        (lambda: MoeConfig(4, 0, 2, MODES.DEVICE_LIMITED).validate(), "device_limited_n_group"),
         (lambda: MoeConfig.from_dict({"experts": 2}), "'experts'"),
         (lambda: Routing(score="tanh"), "tanh"),
         (lambda: Routing(factor=math.nan), "factor"),

@@ -78,8 +78,9 @@ def _route(
 ) -> list[torch.Tensor]:
     logits = logits.float()
     scores = logits.softmax(-1) if score == "softmax" else logits.sigmoid()
+    corrected = scores if correction is None else scores + correction
     # Logits are in the order of their scores, and stay apart where those round to 0 or 1.
-    keys = scores + correction if correction is not None else scores if groups > 1 else logits
+    keys = logits if correction is None and groups == 1 else corrected
     keys = torch.where(keys > LOWEST, keys, LOWEST)
     if kept_groups < groups:
         grouped = keys.unflatten(-1, (groups, -1))
@@ -87,7 +88,7 @@ def _route(
         kept = torch.zeros_like(merits, dtype=torch.bool).scatter(-1, _best(merits, kept_groups), 1)
         keys = torch.where(kept[..., None], grouped, LOWEST).flatten(-2)
     experts = _best(keys, top_k)
-    shares = torch.where(scores.isnan().any(-1, True), torch.nan, scores.gather(-1, experts))
+    shares = torch.where(corrected.isnan().any(-1, True), torch.nan, scores.gather(-1, experts))
     if renormalize:
         shares = shares / (shares.sum(-1, True) + LEAST_SUM)
     return [shares * factor, experts.int()]

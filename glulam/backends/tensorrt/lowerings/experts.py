@@ -50,7 +50,8 @@ def route_by_topk(
     leading, count = logits.shape[:-1], logits.shape[-1]
     logits = cast(_rows(logits, 1), torch.float32)
     scores = reductions.softmax(logits) if score == "softmax" else sigmoid(logits)
-    keys = scores + correction if correction is not None else scores if groups > 1 else logits
+    corrected = scores if correction is None else scores + correction
+    keys = logits if correction is None and groups == 1 else corrected
     keys = where(keys > LOWEST, keys, LOWEST)
     if kept_groups < groups:
         grouped = reshape(keys, [keys.shape[0], groups, count // groups])
@@ -59,7 +60,7 @@ def route_by_topk(
         group_of = torch.arange(count, dtype=torch.int32) // (count // groups)
         keys = where(reductions.max(unsqueeze(best, -1) == group_of, 1), keys, LOWEST)
     experts = topk(keys, top_k, -1)[1]
-    spoiled = reductions.max(is_nan(scores), -1, keepdim=True)
+    spoiled = reductions.max(is_nan(corrected), -1, keepdim=True)
     shares = where(spoiled, torch.nan, gather(scores, -1, experts))
     if renormalize:
         shares = shares / (reductions.sum(shares, -1, keepdim=True) + LEAST_SUM)
