@@ -119,11 +119,11 @@ class ExpertTensors:
         claimed = {}
         for ours, layer in holders(moe).items():
             paths = self.paths(ours)
-            if isinstance(layer, Router):
+            if ours in moe.named_routers():
                 claimed[ours] = self._router(layer, paths[0])
                 continue
             names = Linears(self._layers.get(paths[0], {}), self._quantization).names(paths[0])
-            if isinstance(layer, ExpertLinear):
+            if ours in _FUSED_NAMES:
                 tensors, scheme = self._experts(layer, paths, _FUSED_NAMES[ours])
             else:
                 tensors, scheme = stack(*self._parts(layer, paths, self._take(paths)))

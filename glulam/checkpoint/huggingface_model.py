@@ -19,7 +19,6 @@ from glulam.checkpoint.linears import Linears, float_dtype, stack
 from glulam.checkpoint.tensors import Stored
 from glulam.errors import CheckpointError
 from glulam.layers.channels import realign
-from glulam.layers.moe import MOE
 from glulam.mapping import Mapping
 from glulam.models.llama import LLaMAConfig, LLaMAForCausalLM
 from glulam.transforms.shard import divide
@@ -105,7 +104,8 @@ class Reader:
         claimed, unclaimed = dict[str, Claimed](), self._unclaimed
         for index, block in self._blocks.items():
             ours = f"transformer.layers.{index}.mlp"
-            if isinstance(moe := model.get_submodule(ours), MOE):
+            if model.config.has_experts(index):
+                moe: Any = model.get_submodule(ours)
                 stored = {name: unclaimed.pop(name) for name in names_in(block, unclaimed)}
                 found = ExpertTensors(block, stored, self._linears.quantization, self._family)
                 claimed |= {f"{ours}.{path}": x for path, x in found.claim(moe).items()}

@@ -31,7 +31,7 @@ def first_change(model: torch.nn.Module, fresh: torch.nn.Module, width: int) -> 
         for key, value in vars(other).items():
             own = vars(layer).get(key, value)
             if isinstance(value, int | float) and _SETTING.search(key) and own != value:
-                return f"{name} has {key}={own}, where the config gives {value}"
+                return f"{name}.{key} is {own}, where the config makes {value}"
     for path in stock.keys() - mine.keys():
         return f"{path} has been removed"
     weight = next((x for x in model.parameters() if x.dtype in FLOATS), torch.empty(0))

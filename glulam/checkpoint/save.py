@@ -25,7 +25,7 @@ from glulam.checkpoint.tensors import read_header
 from glulam.checkpoint.writing import Part, config_of, encoded, write_rank
 from glulam.distributed import job, mpi
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.layers.moe import MOE, Block
+from glulam.layers.moe import Block
 from glulam.mapping import Mapping
 from glulam.models.pretrained import PretrainedModel
 from glulam.runtime.storage.language import TOKENIZER_FILES
@@ -88,8 +88,7 @@ def _division(part: Part) -> tuple[int, int]:
     """Its `tp_size` and its `moe_ep_size`."""
     if isinstance(part, PretrainedModel):
         return part.config.mapping.tp_size, part.config.mapping.moe_ep_size
-    sizes = (block.mapping.moe_ep_size for block in part if isinstance(block, MOE))
-    return part[0].tp_size, next(sizes, 1)
+    return part[0].tp_size, max(getattr(block, "moe_ep_size", 1) for block in part)
 
 
 def _config(part: Part, first: Mapping) -> Config:

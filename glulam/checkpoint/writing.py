@@ -19,7 +19,7 @@ from glulam.checkpoint.tensorrt_llm import EXPERTS, OPTIONS, TensorRTLLMCheckpoi
 from glulam.checkpoint.tensorrt_llm_model import Reader
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, CheckpointError, require
-from glulam.layers.moe import MOE, Block, BlockConfig, Router
+from glulam.layers.moe import Block
 from glulam.models.pretrained import PretrainedModel
 from glulam.quantization.schemes import SCHEMES
 
@@ -72,8 +72,7 @@ def _routers(mlps: list[Block]) -> dict[str, Any]:
     return {
         f"{block_of(layer)}.{name}": child
         for layer, mlp in enumerate(mlps)
-        for name, child in mlp.named_children()
-        if isinstance(child, Router)
+        for name, child in getattr(mlp, "named_routers", dict)().items()
     }
 
 
@@ -158,6 +157,6 @@ def _settings(mlp: Block) -> Config:
         OPTIONS: options,
         "mapping": {"world_size": mlp.tp_size, "tp_size": mlp.tp_size, "pp_size": 1},
     }
-    if isinstance(mlp, MOE) and isinstance(described, BlockConfig):
-        settings |= {"moe": described.moe.to_dict(), "moe_ep_size": mlp.mapping.moe_ep_size}
+    if moe := getattr(described, "moe", None):
+        settings |= {"moe": moe.to_dict(), "moe_ep_size": mlp.moe_ep_size}
     return settings

@@ -23,7 +23,7 @@ from glulam.generation.text import load_tokenizer
 from glulam.hf.pretrained import Pretrained
 from glulam.hf.texts import Text, calibration_text
 from glulam.layers.mlp import GatedMLP
-from glulam.layers.moe import MOE, Block
+from glulam.layers.moe import Block
 from glulam.quantization.schemes import SCHEMES
 from glulam.runtime.storage.folder import is_engine
 from glulam.transforms.quantize import quantize_model
@@ -138,6 +138,6 @@ def dtypes_of(model: torch.nn.Module) -> set[torch.dtype]:
 def describe(mlp: Block) -> str:
     """Such as "GatedMLP 576 -> 1536 -> 576, silu, bfloat16, fp8"."""
     shape = f"{type(mlp).__name__} {mlp.hidden_size} -> {mlp.ffn_hidden_size} -> {mlp.hidden_size}"
-    experts = f"{mlp.top_k} of {mlp.num_experts} experts" if isinstance(mlp, MOE) else None
+    experts = f"{mlp.top_k} of {mlp.num_experts} experts" if hasattr(mlp, "routing") else None
     parts = shape, experts, mlp.hidden_act, dtype_name(mlp.dtype), scheme_name(mlp)
     return ", ".join(filter(None, parts))

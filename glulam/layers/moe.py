@@ -128,12 +128,20 @@ class MixtureOfExperts(Module):
         return self.mapping.tp_size
 
     @property
+    def moe_ep_size(self) -> int:
+        return self.mapping.moe_ep_size
+
+    @property
     def tp_group(self) -> list[int]:
         return self.mapping.tp_group
 
     def named_linears(self) -> dict[str, Any]:
         """The experts' two, and those of a shared expert, by path."""
         return {path: x for path, x in self.named_modules() if isinstance(x, ShardedLinear)}
+
+    def named_routers(self) -> dict[str, Router]:
+        """`router`, and the gate of a shared expert."""
+        return {name: x for name, x in self.named_children() if isinstance(x, Router)}
 
     def as_config(self) -> BlockConfig:
         """What makes this layer again, weights apart. It raises if there is more to the layer."""
@@ -148,7 +156,7 @@ class MixtureOfExperts(Module):
             options["layout"] = "gate_first" if layout.gate_first else "gate_second"
             options["glu_interleave_size"] = layout.interleave
         options["router_bias"] = self.router.bias is not None
-        options["use_shared_gate"] = "shared_expert_gate" in dict(self.named_children())
+        options["use_shared_gate"] = "shared_expert_gate" in self.named_routers()
         shared = self.shared_expert.ffn_hidden_size if isinstance(self, SharedMoE) else 0
         moe = MoeConfig(self.num_experts, shared, self.top_k, routing=self.routing)
         sizes, bias = self.proj.whole_shape, self.proj.bias is not None

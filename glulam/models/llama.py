@@ -89,10 +89,9 @@ class LLaMAConfig(PretrainedConfig):
             **others,
         )
         refuse("dense MLP beside the experts", residual_mlp=residual_mlp)
-        if not isinstance(moe, MoeConfig):
-            given = _settings("moe", moe)
-            moe = MoeConfig.from_dict(given) if given.get("num_experts") else MoeConfig()
-        self.moe, self.moe_options, self.mlp_only_layers = moe, moe_options, mlp_only_layers
+        experts = _settings("moe", moe.to_dict() if moe and hasattr(moe, "to_dict") else moe)
+        self.moe = MoeConfig.from_dict(experts) if experts.get("num_experts") else MoeConfig()
+        self.moe_options, self.mlp_only_layers = moe_options, mlp_only_layers
         self.attention_sinks = attention_sinks
         if norm_type not in ("RmsNorm", "LayerNorm"):
             raise unknown("norm_type", norm_type, ("RmsNorm", "LayerNorm"))

@@ -139,7 +139,7 @@ def test_a_model_in_memory_that_was_changed_is_refused():
     model = family_model("mixtral")
     model.config.num_experts_per_tok = 1
     for load in (load_mlp, glulam.load_model):
-        with pytest.raises(CheckpointError, match="top_k=2, where the config gives 1"):
+        with pytest.raises(CheckpointError, match="top_k is 2, where the config makes 1"):
             load(model)
 
 
