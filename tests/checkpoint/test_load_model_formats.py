@@ -7,7 +7,14 @@ import torch
 from safetensors.torch import load_file
 from support import oracle
 from support.families import family_model, their_logits, token_ids
-from support.models import assert_same_layer, decoded, edit_config, edit_tensors, rank_of
+from support.models import (
+    assert_same_layer,
+    compress_and_save,
+    decoded,
+    edit_config,
+    edit_tensors,
+    rank_of,
+)
 
 import glulam
 from glulam.errors import CheckpointError
@@ -135,26 +142,8 @@ def test_q_k_and_v_need_one_scheme_and_good_scales(per_tensor, tmp_path):
     ],
 )
 def test_compressed_tensors_own_files(groups, format, scheme, tmp_path):
-    package = pytest.importorskip("compressed_tensors")
-    from compressed_tensors.quantization import apply_quantization_config, utils
-
     theirs = family_model(**SIZES)
-    apply_quantization_config(
-        theirs, package.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
-    )
-    for linear in (x for x in theirs.modules() if hasattr(x, "weight_scale")):
-        rows, columns = linear.weight_scale.view(len(linear.weight_scale), -1).shape
-        tiles = linear.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
-        arguments = linear.quantization_scheme.weights
-        scale, _ = utils.calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments)
-        linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
-        if hasattr(linear, "input_scale"):
-            linear.input_scale.data.fill_(0.05)
-    compressor = package.ModelCompressor.from_pretrained_model(theirs, quantization_format=format)
-    compressor.compress_model(theirs)
-    theirs.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
-    compressor.decompress_model(theirs)
+    compress_and_save(theirs, tmp_path, groups, format=format)
     plain = family_model(**SIZES)
     plain.load_state_dict(theirs.state_dict(), strict=False)
     qkv = assert_loads(tmp_path, plain, scheme).transformer.layers[1].attention.qkv
