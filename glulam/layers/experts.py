@@ -171,7 +171,9 @@ class ExpertLinear(ShardedLinear):
         input, format = x, self.scheme.activation
         if format and scale is not None:  # each expert has its own, so each needs its own codes
             scale = take(scale, clip(experts, 0, len(self.weight) - 1), 0)
-            input, format = expand(x, [*experts.shape, self.in_features]), replace(format, rows=1)
+            format = replace(format, rows=1)
+            if x.shape[-2] != experts.shape[-1]:
+                input = expand(x, [*experts.shape, self.in_features])
         codes = quantize_to(input, format, scale) if format else input
         y = grouped_linear(codes, experts, shares, weight, bias, self.dtype, wide)
         return without_gradient(y, x, "a quantized linear")

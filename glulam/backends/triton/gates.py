@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+from typing import Any
 
 import torch
 
 from glulam.formula.gates import GATE_FIRST, GateLayout
 from glulam.graph.node import Graph, Node
-from glulam.quantization.formats import FP8_128X128, Quantized, with_row_scales
+from glulam.graph.shapes import resized
+from glulam.quantization.formats import FP8_128X128, Format, Quantized, with_row_scales
 
 
 def gate_parts(graph: Graph, pointwise: Node) -> tuple[Node, Node] | None:
@@ -21,11 +24,19 @@ def gate_parts(graph: Graph, pointwise: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def has_constant_weights(node: Node) -> bool:
-    if node.op != "linear":
-        return False
-    _, weight, bias, _, scale = node.inputs
-    return all(x is None or x.op == "constant" for x in (weight, bias, scale))
+def _weight_nodes(linear: Node) -> tuple[Node | None, ...]:
+    *_, weight, bias, _, scale = linear.inputs
+    return weight, bias, scale
+
+
+def has_constant_weights(node: Node, *ops: str) -> bool:
+    is_linear = node.op in (ops or ["linear"])
+    return is_linear and all(x is None or x.op == "constant" for x in _weight_nodes(node))
+
+
+def weights_of(linear: Node) -> list[Any]:
+    """The tensors of the weight, the bias and the weight's scale, or None for those it lacks."""
+    return [x and x.attrs["value"] for x in _weight_nodes(linear)]
 
 
 def merge_gates(graph: Graph) -> Graph:
@@ -44,7 +55,9 @@ def merge_gates(graph: Graph) -> Graph:
                 return new
         elif pair := _twin_linears(graph, old):
             linears, layout = [copies[x] for x in pair], GATE_FIRST
-        if not pair or not all(map(has_constant_weights, linears)):
+        if not pair or not all(
+            has_constant_weights(x, "linear", "grouped_linear") for x in linears
+        ):
             return new
         merged, layout = _interleaved(linears, layout)
         for x, gate in zip(pair, (True, False), strict=True):
@@ -73,27 +86,32 @@ def _interleaved(linears: list[Node], layout: GateLayout) -> tuple[Node, GateLay
     wanted = GateLayout(True, 128 if in_blocks else 1 if channels % 8 else 8)
     if layout == wanted and (format is None or format.rows == 1 or in_blocks):
         return first, wanted
-    rows = torch.arange(2 * channels)
+    rows, axis = torch.arange(2 * channels), int(first.op == "grouped_linear")
     order = wanted.pack(layout.part(rows, gate=True), layout.part(rows, gate=False))
 
     def gathered(values: list[torch.Tensor], index: torch.Tensor) -> Node:
         raw = values[0].dtype if values[0].itemsize > 1 else torch.uint8  # FP8 has no indexing
-        merged = values[0].new_empty((len(index), *values[0].shape[1:]))
+        merged = values[0].new_empty(resized(values[0].shape, axis, len(index)))
         places = index.argsort().to(merged.device).chunk(len(values))
         for value, place in zip(values, places, strict=True):
-            merged.view(raw)[place] = value.view(raw)
+            merged.view(raw).movedim(axis, 0)[place] = value.view(raw).movedim(axis, 0)
         return Node.constant(merged, first.path)
 
-    columns = zip(*(linear.inputs for linear in linears), strict=True)
-    _, weights, biases, _, scales = ([x.attrs.get("value") for x in c if x] for c in columns)
+    weights, biases, scales = map(list, zip(*map(weights_of, linears), strict=True))
     scale = None
     if in_blocks:
         scale = gathered(scales, order[::128] // 128)
     elif format is not None:
         pairs = zip(weights, scales, strict=True)
-        by_row = [with_row_scales(Quantized(codes, scale, format)) for codes, scale in pairs]
-        scale, format = gathered([matrix.scale for matrix in by_row], order), by_row[0].format
-    bias = gathered(biases, order) if biases else None
-    inputs = first.inputs[0], gathered(weights, order), bias, first.inputs[3], scale
+        scale = gathered([_row_scales(*pair, format) for pair in pairs], order)
+        format = dataclasses.replace(format, rows=1)
+    bias = None if biases[0] is None else gathered(biases, order)
+    inputs = *first.inputs[:-4], gathered(weights, order), bias, first.inputs[-2], scale
     path = ", ".join(linear.path for linear in linears)
-    return Node.of("linear", inputs, {**first.attrs, "weight_format": format}, path), wanted
+    return Node.of(first.op, inputs, {**first.attrs, "weight_format": format}, path), wanted
+
+
+def _row_scales(codes: torch.Tensor, scale: torch.Tensor, format: Format) -> torch.Tensor:
+    if codes.dim() == 2:
+        return with_row_scales(Quantized(codes, scale, format)).scale
+    return torch.stack([_row_scales(*own, format) for own in zip(codes, scale, strict=True)])

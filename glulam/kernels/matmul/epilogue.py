@@ -7,6 +7,11 @@ from glulam.kernels.numbers import to_codes
 
 
 @triton.jit
+def tile_count(tokens, P: tl.constexpr, T: tl.constexpr):
+    return tl.cdiv(tokens, T.tokens) * ((P.columns + T.columns - 1) // T.columns * T.splits)
+
+
+@triton.jit
 def tile_at(index, tokens, P: tl.constexpr, T: tl.constexpr):
     """The first token, first column and split of tile number `index`."""
     across: tl.constexpr = (P.columns + T.columns - 1) // T.columns
@@ -15,6 +20,12 @@ def tile_at(index, tokens, P: tl.constexpr, T: tl.constexpr):
     height = tl.minimum((tokens + T.tokens - 1) // T.tokens - first, T.group)
     index = index % (T.group * across)
     return (first + index % height) * T.tokens, index // height * T.columns, split
+
+
+@triton.jit
+def input_row(token, tokens, P: tl.constexpr):
+    """The row of x that a token reads. Past the end, the last one's."""
+    return (tl.minimum(token, tokens - 1) // P.repeats).to(tl.int64)
 
 
 @triton.jit
@@ -58,7 +69,7 @@ def real_values(total, token, channel, PART: tl.constexpr, extras, P: tl.constex
         else:
             scale = tl.load(extras.w_scale + PART * P.interleave)
         if P.per_token:
-            total *= tl.load(extras.x_scale + token)[:, None]
+            total *= tl.load(extras.x_scale + token // P.repeats)[:, None]
         elif extras.x_scale is not None:
             scale *= tl.load(extras.x_scale)
         total *= scale
@@ -95,12 +106,14 @@ def activated(total, token, column, extras, P: tl.constexpr, FORMULA: tl.constex
 
 
 @triton.jit
-def rounded(y, extras, DTYPE: tl.constexpr):
-    """`y` in the output's dtype: as codes at the one `out_scale`, if there is one."""
-    if extras.out_scale is not None:
-        return to_codes(y * tl.div_rn(1.0, tl.load(extras.out_scale)), DTYPE)
-    else:
+def rounded(y, token, extras, P: tl.constexpr, DTYPE: tl.constexpr):
+    """`y` in the output's dtype: as codes if there is an `out_scale`, which each pair has."""
+    if extras.out_scale is None:
         return y.to(DTYPE)
+    elif P.experts:
+        return to_codes(y * (1.0 / tl.load(extras.out_scale + token))[:, None], DTYPE)
+    else:
+        return to_codes(y * tl.div_rn(1.0, tl.load(extras.out_scale)), DTYPE)
 
 
 @triton.jit
@@ -113,8 +126,9 @@ def store_rows(out, values, token, column, tokens, WIDTH: tl.constexpr):
 
 @triton.jit
 def store_result(out, total, token, column, tokens, extras, P: tl.constexpr, FORMULA: tl.constexpr):
-    y = activated(total, tl.minimum(token, tokens - 1), column, extras, P, FORMULA)
-    y = rounded(y, extras, out.dtype.element_ty)
+    inside = tl.minimum(token, tokens - 1)
+    y = activated(total, inside, column, extras, P, FORMULA)
+    y = rounded(y, inside, extras, P, out.dtype.element_ty)
     store_rows(out, y, token, column // P.parts, tokens, P.channels)
 
 

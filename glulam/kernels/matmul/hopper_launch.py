@@ -10,14 +10,18 @@ from triton import cdiv
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from glulam.kernels.matmul.hopper import hopper_matmul
+from glulam.kernels.matmul.hopper import hopper_matmul, staged_columns
 from glulam.kernels.matmul.problem import Constants, Extras, Problem, Tile
 from glulam.kernels.target import target_of
 
 
+def _integer(itemsize: int) -> Any:
+    return gl.dtype(f"int{8 * itemsize}")
+
+
 @functools.cache
 def _shared_layout(rows: int, columns: int, itemsize: int) -> Any:
-    return gl.NVMMASharedLayout.get_default_for([rows, columns], gl.dtype(f"int{8 * itemsize}"))
+    return gl.NVMMASharedLayout.get_default_for([rows, columns], _integer(itemsize))
 
 
 def _described(matrix: torch.Tensor, rows: int, columns: int) -> Any:
@@ -33,21 +37,20 @@ def launch(
     problem: Problem,
     tile: Tile,
     formula: Any,
+    places: int,
 ) -> None:
-    tokens, fold = len(x), tile.fold
-    count = tile.count(problem, tokens)
-    waves = cdiv(count, target_of(x.device).processors)
-    if tile.stores_by_tma:
-        out = _described(out, 64, min(tile.columns // problem.parts, 256 // out.itemsize, 128))
-    hopper_matmul[cdiv(count, waves),](  # as few programs as take no more waves, all equally busy
-        _described(x.view(tokens * fold, -1), tile.tokens * fold, tile.depth),
-        _described(w.view(len(w) * fold, -1), tile.columns * fold, tile.depth),
-        out,
-        extras,
-        tokens,
-        Constants(problem),
-        Constants(tile),
-        formula,
-        maxnreg=tile.registers,
-        launch_pdl=True,
-    )
+    """The tiles cover at most `places` rows."""
+    fold, tokens = tile.fold, out.shape[-2]
+    count = tile.count(problem, places)
+    programs = min(count, target_of(x.device).processors)
+    if not (extras.lists and extras.lists.pairs is not None):  # or only the GPU knows the count
+        programs = cdiv(count, cdiv(count, programs))  # as few as take no more waves, equally busy
+    if not problem.experts:
+        x = _described(x.view(tokens * fold, -1), tile.tokens * fold, tile.depth)
+        if tile.is_staged:
+            channels = staged_columns(tile.columns // problem.parts, _integer(out.itemsize))
+            out = _described(out, 64, channels)
+    weight = _described(w.view(-1, problem.depth // fold), tile.columns * fold, tile.depth)
+    constants = Constants(problem), Constants(tile), formula
+    options = {"maxnreg": tile.registers, "launch_pdl": True}
+    hopper_matmul[programs,](x, weight, out, extras, tokens, *constants, **options)

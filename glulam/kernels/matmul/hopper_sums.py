@@ -12,7 +12,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from glulam.kernels.matmul.epilogue import input_row
 from glulam.kernels.matmul.hopper_epilogue import indices, unfolded
+from glulam.kernels.matmul.pairs import tokens_at
+
+_meet = getattr(gl, "barrier", None) or gl.thread_barrier  # before 3.7
 
 
 @gluon.constexpr_function
@@ -54,6 +58,18 @@ def sum_plain(ring, count, GROUP: gl.constexpr, P: gl.constexpr, T: gl.constexpr
 
 
 @gluon.jit
+def sit_out(ring, count, P: gl.constexpr, T: gl.constexpr):
+    """Free a tile's buffers unread, where an expert has too few pairs to reach this warp group."""
+    _, _, full, empty = ring
+    for _step in range(step_count(P.depth, T.depth, 1)):
+        mbarrier.wait(full.index(count % T.stages), count // T.stages & 1)
+        _meet()  # or a warp might still be waiting when the buffer is full again
+        mbarrier.arrive(empty.index(count % T.stages))
+        count += 1
+    return count
+
+
+@gluon.jit
 def _start_block(a, b, FIRST: gl.constexpr, product):
     """Start a product in the registers of the one before."""
     b = b.slice(FIRST, product.shape[1]).permute((1, 0))
@@ -84,9 +100,9 @@ def sum_blocks(ring, count, token, column, split, extras, tokens, GROUP, P, T):
     steps: gl.constexpr = step_count(P.depth, 128, T.splits)
     product = zero_sums(min(T.columns, 128), xs.dtype)
     left, right = product, product
-    rows = token + gl.arange(0, 64, gl.SliceLayout(1, left.type.layout))
+    rows = tokens_at(token + indices(left, 0), tokens, extras.lists, P, T)
     scales = (
-        extras.x_scale + gl.minimum(rows, tokens - 1).to(gl.int64) * P.blocks,
+        extras.x_scale + input_row(rows, tokens, P) * P.blocks,
         extras.w_scale + column // 128 * P.blocks,
         extras.w_scale + gl.minimum(column + 128, P.columns - 1) // 128 * P.blocks,
     )
@@ -150,7 +166,7 @@ def _add_blocks(total, w, x, w_words, x_words, FIRST: gl.constexpr, COUNT: gl.co
 
 
 @gluon.jit
-def sum_blocks_of_few(ring, count, column, extras, tokens, P: gl.constexpr, T: gl.constexpr):
+def sum_blocks_of_few(ring, count, token, column, extras, tokens, P: gl.constexpr, T: gl.constexpr):
     """The same for few tokens. A word of 32 bits scales 128 codes: one float, or four exponents."""
     xs, ws, full, empty = ring
     length: gl.constexpr = step_count(P.depth, 128, T.fold)
@@ -161,7 +177,11 @@ def sum_blocks_of_few(ring, count, column, extras, tokens, P: gl.constexpr, T: g
     row = gl.minimum(column + piece // T.fold, P.columns - 1) // P.scale_rows
     w_rows = extras.w_scale.to(gl.pointer_type(gl.int32)) + (row * T.fold + piece % T.fold) * length
     x_rows = extras.x_scale.to(gl.pointer_type(gl.int32))
-    x_rows += gl.minimum(indices(total, 1), tokens * T.fold - 1) * length
+    if P.experts:
+        pair = tokens_at(token + indices(total, 1), tokens, extras.lists, P, T)
+        x_rows += input_row(pair, tokens, P) * length
+    else:
+        x_rows += gl.minimum(indices(total, 1), tokens * T.fold - 1) * length
     ahead = _words(w_rows, 0, length, each), _words(x_rows, 0, length, each)
     for step in range(step_count(P.depth, T.depth, T.fold)):
         slot, first = count % T.stages, (step + 1) * each

@@ -15,6 +15,7 @@ from glulam.formula.tracing import IDENTITY, Formula
 from glulam.kernels.activation import activate
 from glulam.kernels.codegen import jit_formula
 from glulam.kernels.matmul import tiles
+from glulam.kernels.matmul.pairs import Pairs
 from glulam.kernels.matmul.problem import Constants, Extras, Problem, Tile
 from glulam.kernels.matmul.streaming import add_splits, streaming_matmul
 from glulam.kernels.operands import as_rows
@@ -48,29 +49,34 @@ class Matmul:
         w_scale: Tensor | None,
         out_scale: Tensor | None = None,
         *others: Tensor,
+        pairs: Pairs | None = None,
     ) -> Any:
         """The result, or its codes; with their scales, too, unless `out_scale` was given."""
-        leading, channels = x.shape[:-1], self.problem.channels
+        leading, channels = pairs.experts.shape if pairs else x.shape[:-1], self.problem.channels
         others = tuple(other.expand(*leading, channels) for other in others)
         x = x.reshape(-1, x.shape[-1])
         if not x.is_contiguous() or x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
-        tile, static = self.tile(max(1, len(x)), x.device), out_scale is not None
+        tile, static = (
+            self.tile(max(1, pairs.busy if pairs else len(x)), x.device),
+            out_scale is not None,
+        )
         if tile.kernel == "cublas" and self.problem.only_adds:
             return torch.addmm(others[0].reshape(-1, channels), x, w.T).view(*leading, channels)
         if tile.kernel == "cublas":
             y = self._cublas(x, w, bias, x_scale, w_scale).view(*leading, len(w))
             return self._finished(self.cublas_formula or self.formula, y, out_scale, *others)
         if tile.kernel == "ungated":
-            y = Matmul(self.problem.ungated, self.dtype)(x, w, bias, x_scale, w_scale)
-            return self._finished(self.formula, y.view(*leading, len(w)), out_scale, *others)
-        whole_blocks = self.problem.block and tile.stores_by_tma and tile.columns == 256
+            y = Matmul(self.problem.ungated, self.dtype)(x, w, bias, x_scale, w_scale, pairs=pairs)
+            return self._finished(self.formula, y.view(*leading, w.shape[-2]), out_scale, *others)
+        whole_blocks = self.problem.block and tile.is_staged and tile.columns == 256
         if self.format == FP8_1X128 and whole_blocks:
             out_scale = x.new_empty((*leading, channels // 128), dtype=torch.float32)
-        y = x.new_empty((len(x), channels), dtype=self.dtype if out_scale is None else FP8)
+        y = x.new_empty((leading.numel(), channels), dtype=self.dtype if out_scale is None else FP8)
         if len(x):
             rows = tuple(map(as_rows, others)) or None
-            self._launch(x, w, y, Extras(bias, x_scale, w_scale, out_scale, rows), tile)
+            lists = pairs and pairs.in_tiles(tile.tokens)
+            self._launch(x, w, y, Extras(bias, x_scale, w_scale, out_scale, rows, lists), tile)
         y = y.view(*leading, channels)
         if out_scale is None:
             return self._finished(None, y, None)
@@ -91,7 +97,8 @@ class Matmul:
         return (result.codes, result.scale) if out_scale is None else result.codes
 
     def _launch(self, x: Tensor, w: Tensor, y: Tensor, extras: Extras, tile: Tile) -> None:
-        problem, tokens = self.problem, len(x)
+        problem, tokens = self.problem, len(y)
+        places = extras.lists.experts.numel() * tile.tokens if extras.lists else tokens
         formula, early = self.formula and jit_formula(self.formula), launches_early(x.device)
 
         def run(kernel: Any, tile: Tile, *operands: Tensor) -> None:
@@ -101,7 +108,7 @@ class Matmul:
         out = y
         if problem.exponent_scales and not tile.scales_mxfp8_sums:  # once, not for each weight tile
             scales: Any = {
-                "input_scales": [extras.x_scale.view(tokens, -1)],
+                "input_scales": [extras.x_scale.view(len(x), -1)],
                 "input_block": problem.block,
             }
             x = activate(IDENTITY, x, dtype=torch.bfloat16, dependent=early, **scales)
@@ -109,9 +116,9 @@ class Matmul:
             out = x.new_empty((tile.splits, tokens, problem.columns), dtype=torch.float32)
         if tile.kernel == "hopper":
             hopper = importlib.import_module("glulam.kernels.matmul.hopper_launch")
-            hopper.launch(x, w, out, extras, problem, tile, formula)
+            hopper.launch(x, w, out, extras, problem, tile, formula, places)
         else:
-            run(streaming_matmul[tile.count(problem, tokens),], tile, x, w, out)
+            run(streaming_matmul[tile.count(problem, places),], tile, x, w, out)
         if tile.splits > 1:
             small = Tile("sum", 4, 256, splits=tile.splits)
             grid = cdiv(tokens, small.tokens), cdiv(problem.columns, small.columns)

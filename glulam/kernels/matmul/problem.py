@@ -13,6 +13,7 @@ class Extras(NamedTuple):
     """The operands of the epilogue. Each is None where the problem has none.
 
     `others` are the formula's further operands, such as a residual: `Rows` of the result's shape.
+    Only experts have `lists`.
     """
 
     bias: Any
@@ -20,6 +21,7 @@ class Extras(NamedTuple):
     w_scale: Any
     out_scale: Any
     others: Any
+    lists: Any
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Problem:
     """Whether the formula has other operands, and no gate that needs a kernel after cuBLAS."""
     only_adds: bool = False
     """Whether all there is to do is to add one of those to a product of floats with no bias."""
+    experts: int = 0
+    """How many weights are stacked, if the tokens are pairs that each have one of them."""
+    repeats: int = 1
+    """Consecutive pairs that read one row of x."""
 
     @property
     def may_take_cublas(self) -> bool:
@@ -123,7 +129,8 @@ class Tile:
         return self.tokens <= 16
 
     @property
-    def stores_by_tma(self) -> bool:
+    def is_staged(self) -> bool:
+        """Whether results leave through shared memory, in whole rows."""
         return (
             self.kernel == "hopper" and self.tokens >= 64 and self.splits == 1 and not self.widens
         )

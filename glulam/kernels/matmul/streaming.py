@@ -8,7 +8,16 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from glulam.kernels.matmul.epilogue import column_row, store_partial, store_result, tile_at
+from glulam.kernels.matmul.epilogue import (
+    column_row,
+    input_row,
+    store_partial,
+    store_result,
+    tile_at,
+    tile_count,
+)
+from glulam.kernels.matmul.pairs import expert_at, moved, place_count, tokens_at
+from glulam.kernels.matmul.problem import Extras
 from glulam.kernels.numbers import exponent_value
 
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
@@ -47,7 +56,7 @@ def _awaited(total):
 
 
 @triton.jit
-def sum_over_depth(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.constexpr):
+def _sum_over_depth(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexpr, T: tl.constexpr):
     """[columns, tokens], over SPAN of the depth from `first` on."""
     even: tl.constexpr = SPAN * T.splits == P.depth
     integer: tl.constexpr = x_rows.dtype.element_ty == tl.int8
@@ -103,22 +112,33 @@ def streaming_matmul(
     DEPENDENT: tl.constexpr,
 ):
     span: tl.constexpr = (P.depth + T.depth * T.splits - 1) // (T.depth * T.splits) * T.depth
-    first_token, column, split = tile_at(tl.program_id(0), tokens, P, T)
-    token = first_token + tl.arange(0, T.tokens)
+    if DEPENDENT:
+        gdc_wait()
+    places = place_count(tokens, extras.lists, P, T)
+    if P.experts and tl.program_id(0) >= tile_count(places, P, T):
+        return
+    place, column, split = tile_at(tl.program_id(0), places, P, T)
+    if P.experts:
+        is_own, first_row, first_scale = expert_at(place, extras.lists, P, T)
+        if not is_own:
+            return
+        bias = moved(extras.bias, first_row)
+        w_scale = moved(extras.w_scale, first_scale)
+        extras = Extras(bias, extras.x_scale, w_scale, extras.out_scale, None, extras.lists)
+        w += first_row.to(tl.int64) * P.depth
+    token = tokens_at(place + tl.arange(0, T.tokens), tokens, extras.lists, P, T)
     row = column_row(column + tl.arange(0, T.columns), P)
-    w_rows, x_rows = w + row.to(tl.int64) * P.depth, x + token.to(tl.int64) * P.depth
+    w_rows, x_rows = w + row.to(tl.int64) * P.depth, x + (token // P.repeats).to(tl.int64) * P.depth
     scales = None
     if P.block:
         scales = (
             extras.w_scale + row // P.scale_rows * P.blocks,
-            extras.x_scale + tl.minimum(token, tokens - 1).to(tl.int64) * P.blocks,
+            extras.x_scale + input_row(token, tokens, P) * P.blocks,
         )
-    if DEPENDENT:
-        gdc_wait()
     if P.exponent_scales and T.scales_mxfp8_sums:
         total = _sum_by_blocks(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)
     else:
-        total = sum_over_depth(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)
+        total = _sum_over_depth(w_rows, x_rows, token < tokens, scales, split * span, span, P, T)
     if DEPENDENT:
         gdc_launch_dependents()
     if T.splits > 1:

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from glulam.kernels.matmul.costs import cublas_cycles, gating_cycles, tile_cycles
 from glulam.kernels.matmul.problem import Problem, Tile
@@ -35,6 +35,8 @@ def size_class(tokens: int) -> int:
 @functools.cache
 def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
     """The tile for a size class of `tokens`. A residual never adds a kernel."""
+    if problem.experts:
+        return _of_experts(problem, tokens, target)
     if problem.has_residual:
         tile = choose_tile(replace(problem, has_residual=False), tokens, target)
         return _unsplit(problem, tokens, target) if tile.kernel == "cublas" else tile
@@ -56,6 +58,18 @@ def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
     if problem.suits_cublas and cublas_cycles(problem, tokens, target) + gating < cycles:
         return Tile("cublas")
     return best
+
+
+def _of_experts(problem: Problem, tokens: int, target: Target) -> Tile:
+    """For the `tokens` of a busy expert. There are tiles enough, so no sum is ever split."""
+    if not (target.gluon and _suits_hopper(problem, tokens)):
+        return _general(problem, tokens, target)
+    height = min(next_power_of_2(tokens), 128)
+    if problem.widen and tokens > 16:
+        return _hopper_widening(problem, height, dict(_WIDENING_SHAPES)[height], 1)
+    if tokens > 32 or problem.interleave > 8:
+        return _hopper(problem, max(height, 64), 256 if problem.block or tokens > 64 else 128, 128)
+    return _hopper(problem, max(height, 16), 64, 512 if problem.row_bytes % 512 == 0 else 256)
 
 
 def _unsplit(problem: Problem, tokens: int, target: Target) -> Tile:
@@ -88,7 +102,7 @@ def _suits_hopper(problem: Problem, tokens: int) -> bool:
     return problem.interleave in (0, 8)
 
 
-def general_tile(problem: Problem, tokens: int, target: Target) -> Tile:
+def _general(problem: Problem, tokens: int, target: Target) -> Tile:
     """Takes any problem, within the 99 kB of shared memory that every GPU since Ampere has."""
     # Given a larger tile, Triton widens weights into Blackwell's tensor memory and takes TF32.
     rounds = problem.x_bytes == 4 and target.capability[0] in (10, 11)
@@ -97,7 +111,7 @@ def general_tile(problem: Problem, tokens: int, target: Target) -> Tile:
 
 
 def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
-    tile = general_tile(problem, tokens, target)
+    tile = _general(problem, tokens, target)
     programs = 4 if problem.widen and tokens <= 32 else 2  # for each SM
     splits = programs * target.processors // tile.count(problem, tokens)
     return replace(tile, splits=max(1, min(splits, problem.depth // (4 * tile.depth), 8)))
@@ -150,7 +164,9 @@ def _hopper(
     depth = step // problem.w_bytes
     staging = 16 * 1024 if tokens < 64 else tokens * min(256, 4 * columns // problem.parts)
     stages = (_SHARED_MEMORY - staging) // ((tokens + columns) * fold * step)
-    stages = max(2, min(stages, 12, cdiv(problem.depth, depth * splits * fold)))
+    if not problem.experts:  # whose programs walk many tiles, and fetch one during the last
+        stages = min(stages, cdiv(problem.depth, depth * splits * fold))
+    stages = max(2, min(stages, 12))
     return Tile("hopper", tokens, columns, depth, stages, splits=splits, fold=fold)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from glulam.backends.interpreter import Call
-from glulam.backends.triton.patterns import experts, matmul
+from glulam.backends.triton.patterns import matmul
 from glulam.backends.triton.patterns.tail import quantizing, tail_at
 from glulam.formula.tracing import IDENTITY
 from glulam.graph.node import Graph, Node
@@ -18,7 +18,7 @@ from glulam.kernels.target import launches_early
 
 def match(graph: Graph, node: Node) -> Call | None:
     tail = tail_at(graph, node)
-    if tail.quantize and any(x.match(graph, node.operands[0]) for x in (matmul, experts)):
+    if tail.quantize and matmul.match(graph, node.operands[0]):
         tail = quantizing(graph, node)  # the product computes the formula for free
     if not tail.nodes:
         return None

@@ -1,4 +1,4 @@
-"""A router's choice, and the linears of experts with their activation or their weighted sum."""
+"""A router's choice, and the two linears of experts with all that is between and after them."""
 
 from __future__ import annotations
 
@@ -6,55 +6,62 @@ from dataclasses import replace
 from functools import partial
 
 from glulam.backends.interpreter import Call
-from glulam.backends.triton.patterns.matmul import PRODUCTS
+from glulam.backends.triton.gates import has_constant_weights, weights_of
+from glulam.backends.triton.patterns.matmul import PRODUCTS, is_laid_out, problem_of
 from glulam.backends.triton.patterns.tail import FLOATS, Tail, has_values, tail_at
-from glulam.formula.tracing import trace
 from glulam.graph.node import Graph, Node
-from glulam.graph.shapes import names_in, unnamed
-from glulam.kernels.matmul.grouped import GroupedMatmul
-from glulam.kernels.matmul.problem import Problem
+from glulam.kernels.matmul.grouped import Experts
+from glulam.kernels.matmul.launch import Matmul
 from glulam.kernels.route import route
+from glulam.quantization.formats import FP8_PER_ROW
 
 
 def match(graph: Graph, node: Node) -> Call | None:
     if node.op == "route" and node.operands[0].dtype in FLOATS:
         return Call(partial(route, **node.attrs), node.inputs, (node,), (node,), "Triton routing")
-    tail = tail_at(graph, node)
-    linear, formula = tail.source, tail.formula
-    if linear.op != "grouped_linear" or not has_values(linear) or not tail.owns(graph, linear):
+    if not (last := _matmul(Tail(node))):
         return None
-    shares, weight = linear.inputs[2:4]
-    assert weight
-    format = linear.attrs["weight_format"]
-    format = format and replace(format, rows=format.rows or 1)  # one scale is one for each row
-    known = format in PRODUCTS.get(linear.attrs["x_format"], ()) and not names_in(*weight.shape)
-    is_summed = shares is not None
-    if not known or tail.quantize or tail.others or (tail.nodes and is_summed):
-        return None
-    if formula and tail.layout and not tail.layout.gate_first:
-        gated = formula
-        formula = trace(lambda first, second: gated.inline(second, first), 2)
-    function = GroupedMatmul(_problem(tail, linear, weight), node.dtype, formula)
-    kernel = "Triton grouped matmul" + " and weighted sum" * is_summed
-    return Call(function, linear.inputs, (node,), (linear, *tail.nodes), kernel)
+    x, experts, shares, w, bias, x_scale, w_scale = node.inputs
+    kernel = "Triton grouped matmul" + " and weighted sum" * bool(shares)
+    if (tail := _before(graph, node)) and (first := _matmul(tail)):
+        earlier = tail.source.inputs[0], *tail.source.inputs[3:], tail.static_scale
+        inputs = experts, shares, None, w, bias, None, w_scale, *earlier
+        nodes = tail.source, *tail.nodes, node
+        return Call(Experts(last, first), inputs, (node,), nodes, f"{kernel}, on one list of pairs")
+    inputs = experts, shares, x, w, bias, x_scale, w_scale
+    return Call(Experts(last), inputs, (node,), (node,), kernel)
 
 
-def _problem(tail: Tail, linear: Node, weight: Node) -> Problem:
-    """The kernel finds each row by itself, so two halves are one pair of interleaved blocks."""
-    x = linear.operands[0]
-    x_format, w_format = linear.attrs["x_format"], linear.attrs["weight_format"]
-    _, rows, depth = unnamed(weight.shape)
-    block = (w_format and w_format.columns) or 0
-    exponent_scales = bool(w_format and w_format.exponent_scale)
-    return Problem(
-        channels=rows // 2 if tail.layout else rows,
-        depth=depth,
-        interleave=(tail.layout.interleave or rows // 2) if tail.layout else 0,
-        x_bytes=x.dtype.itemsize,
-        w_bytes=weight.dtype.itemsize,
-        per_token=bool(x_format and x_format.rows and not block),
-        scale_rows=(w_format.rows or rows) if w_format else 0,
-        block=block,
-        exponent_scales=exponent_scales,
-        widen=x.dtype != weight.dtype or exponent_scales,
+def _before(graph: Graph, linear: Node) -> Tail | None:
+    """What leads to `linear` from a product of the same pairs, if nothing else reads any of it."""
+    x, x_scale = linear.operands[0], linear.inputs[5]
+    tail = tail_at(graph, x)
+    if x.op == "quantize" and not tail.nodes and x.attrs["format"] == FP8_PER_ROW:
+        tail = tail_at(graph, x.operands[0])  # each pair was given its expert's static scale
+        tail = replace(tail, nodes=(*tail.nodes, x), quantize=x)
+    first, nodes = tail.source, {tail.source, *tail.nodes, linear}
+    if first.op != "grouped_linear" or first.inputs[1:3] != (linear.inputs[1], None):
+        return None
+    scale, format = (x.operands[1], tail.format) if tail.quantize else (None, None)
+    hidden = all(set(graph.users[node]) <= nodes for node in nodes - {linear})
+    fits = (x_scale, linear.attrs["x_format"]) == (scale, format) and (not format or format.rows)
+    return tail if hidden and fits and not tail.others and is_laid_out(tail) else None
+
+
+def _matmul(tail: Tail) -> Matmul | None:
+    linear = tail.source
+    if not (has_constant_weights(linear, "grouped_linear") and has_values(linear)):
+        return None
+    format, x_format = linear.attrs["weight_format"], linear.attrs["x_format"]
+    by_row = format and replace(format, rows=format.rows or 1)  # one scale is one for each row
+    if by_row not in PRODUCTS.get(x_format, ()):
+        return None
+    x, experts = linear.operands[:2]
+    count, rows, _ = weights_of(linear)[0].shape
+    problem = replace(
+        problem_of(tail),
+        scale_rows=(format.rows or rows) if format else 0,
+        experts=count,
+        repeats=1 if x.shape[-2] == experts.shape[-1] else int(experts.shape[-1]),
     )
+    return Matmul(problem, linear.dtype, tail.formula, tail.format)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 from glulam.backends.interpreter import Call
-from glulam.backends.triton.gates import has_constant_weights
+from glulam.backends.triton.gates import has_constant_weights, weights_of
 from glulam.backends.triton.patterns.tail import Tail, has_values, tail_at
 from glulam.formula.gates import GateLayout
 from glulam.formula.tracing import Formula, trace
@@ -55,12 +57,17 @@ def match(graph: Graph, node: Node) -> Call | None:
 def _fits_epilogue(tail: Tail, linear: Node) -> bool:
     """A tile sees too little of a row for a token's scale, so only two formats can be written."""
     format = FP8_1X128 if linear.attrs["x_format"] == FP8_1X128 else FP8_PER_TENSOR
+    return is_laid_out(tail) and tail.format in (None, format)
+
+
+def is_laid_out(tail: Tail) -> bool:
+    """Whether a tile of the product holds all that the formula reads of it for a result."""
     result = tail.quantize.operands[0] if tail.quantize else tail.outputs[0]
+    if result.dtype != tail.source.dtype:
+        return False
     if tail.layout:
-        laid_out = bool(tail.layout.gate_first and tail.layout.interleave)
-    else:
-        laid_out = result.shape == linear.shape
-    return laid_out and result.dtype == linear.dtype and tail.format in (None, format)
+        return bool(tail.layout.gate_first and tail.layout.interleave)
+    return result.shape == tail.source.shape
 
 
 def _on_rounded(formula: Formula, dtype: torch.dtype) -> Formula:
@@ -68,18 +75,13 @@ def _on_rounded(formula: Formula, dtype: torch.dtype) -> Formula:
     return trace(lambda y, *others: formula.inline(y.rounded(dtype), *others), formula.arity)
 
 
-def _problem(tail: Tail, linear: Node) -> Problem:
-    (x, weight, *_), w_scale = linear.operands, linear.inputs[4]
+def problem_of(tail: Tail) -> Problem:
+    """What the shapes and formats tell of a linear, plain or grouped."""
+    linear = tail.source
+    x, (weight, *_) = linear.operands[0], weights_of(linear)
     x_format, w_format = linear.attrs["x_format"], linear.attrs["weight_format"]
-    rows, depth = weight.attrs["value"].shape
+    rows, depth = weight.shape[-2:]
     block = (w_format and w_format.columns) or 0
-    scale_rows = (w_format and w_format.rows) or 0
-    if w_scale and scale_rows and not block and _is_uniform(w_scale.attrs["value"], tail.layout):
-        scale_rows = 0
-    # A gate's two scales can be settled after the product, but only in bfloat16's range.
-    rescalable = not tail.layout or (linear.inputs[2] is None and linear.dtype == torch.bfloat16)
-    one_scale = x_format == FP8_PER_TENSOR and not scale_rows and rescalable
-    aligned = not (rows % 16 or depth % 16) and linear.dtype != torch.float32
     exponent_scales = bool(w_format and w_format.exponent_scale)
     return Problem(
         channels=rows // 2 if tail.layout else rows,
@@ -88,11 +90,24 @@ def _problem(tail: Tail, linear: Node) -> Problem:
         x_bytes=x.dtype.itemsize,
         w_bytes=weight.dtype.itemsize,
         per_token=bool(x_format and x_format.rows and not block),
-        scale_rows=scale_rows,
+        scale_rows=(w_format and w_format.rows) or 0,
         block=block,
         exponent_scales=exponent_scales,
         widen=x.dtype != weight.dtype or exponent_scales,
-        suits_cublas=w_format is None or (one_scale and aligned),
+    )
+
+
+def _problem(tail: Tail, linear: Node) -> Problem:
+    problem, (weight, bias, w_scale) = problem_of(tail), weights_of(linear)
+    if problem.scale_rows and not problem.block and _is_uniform(w_scale, tail.layout):
+        problem = replace(problem, scale_rows=0)
+    # A gate's two scales can be settled after the product, but only in bfloat16's range.
+    rescalable = not tail.layout or (bias is None and linear.dtype == torch.bfloat16)
+    one_scale = linear.attrs["x_format"] == FP8_PER_TENSOR and not problem.scale_rows and rescalable
+    aligned = not (len(weight) % 16 or problem.depth % 16) and linear.dtype != torch.float32
+    return replace(
+        problem,
+        suits_cublas=w_scale is None or (one_scale and aligned),
         has_residual=bool(tail.others) and not tail.layout,
         only_adds=_only_adds(tail, linear),
     )

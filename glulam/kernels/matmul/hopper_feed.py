@@ -1,0 +1,110 @@
+"""How the Hopper kernel fills its ring of buffers, which `hopper_sums` describes."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from glulam.kernels.matmul.epilogue import input_row, tile_at, tile_count
+from glulam.kernels.matmul.hopper_epilogue import in_rows
+from glulam.kernels.matmul.hopper_sums import step_count
+from glulam.kernels.matmul.pairs import expert_at, moved, place_count, tokens_at
+
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # before 3.9
+
+
+@gluon.jit
+def overlapping_tile_at(index, tokens, P: gl.constexpr, T: gl.constexpr):
+    """The last tile overlaps the one before, as TMA is slow to fill rows past the end with zeros.
+
+    Both tiles then write the same bits to the tokens that they share.
+    """
+    token, column, split = tile_at(index, tokens, P, T)
+    return gl.maximum(gl.minimum(token, tokens - T.tokens), 0), column, split
+
+
+@gluon.jit
+def _fetch_scales(scales, column, P: gl.constexpr, T: gl.constexpr):
+    """Bring a tile's weight scales into L2, or their loads would queue behind the weights."""
+    if P.scale_rows:
+        each: gl.constexpr = P.blocks if P.block else 1
+        stride: gl.constexpr = 128 if P.exponent_scales else 8
+        lanes = stride * gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        end = gl.cdiv(gl.minimum(column + T.columns, P.columns), P.scale_rows) * each
+        for start in range(column // P.scale_rows * each, end, 32 * stride):
+            at = scales + gl.minimum(start + lanes, end - 1)
+            gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
+
+
+@gluon.jit
+def _stream(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
+    """The weight does not depend on the kernel before, so the ring takes it while that one ends."""
+    xs, ws, full, empty = ring
+    steps: gl.constexpr = step_count(P.depth, T.depth, T.splits * T.fold)
+    early: gl.constexpr = min(steps, T.stages)
+    size: gl.constexpr = x.block_type.nbytes + w.block_type.nbytes
+    _, column, split = overlapping_tile_at(gl.program_id(0), tokens, P, T)
+    for step in range(early):
+        mbarrier.expect(full.index(step), size)
+        at = [column * T.fold, (split * steps + step) * T.depth]
+        _tma_load(w, at, full.index(step), ws.index(step))
+    _fetch_scales(extras.w_scale, column, P, T)
+    gdc_wait()
+    count = 0
+    for index in range(gl.program_id(0), tile_count(tokens, P, T), gl.num_programs(0)):
+        token, column, split = overlapping_tile_at(index, tokens, P, T)
+        if count > 0:
+            _fetch_scales(extras.w_scale, column, P, T)
+        for step in range(steps):
+            slot, start = count % T.stages, (split * steps + step) * T.depth
+            if count >= early:
+                mbarrier.wait(empty.index(slot), count // T.stages & 1 ^ 1)
+                mbarrier.expect(full.index(slot), size)
+                at = [column * T.fold, start]
+                _tma_load(w, at, full.index(slot), ws.index(slot))
+            at = [token * T.fold, start]
+            _tma_load(x, at, full.index(slot), xs.index(slot))
+            count += 1
+    gdc_launch_dependents()  # any sooner, and the next kernel's weights would compete with ours
+
+
+@gluon.jit
+def _gather(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
+    """The same for experts, with a whole warp group: TMA cannot gather the rows of pairs.
+
+    The kernel before may be the one that chooses the experts, so no weight is fetched early.
+    """
+    xs, ws, full, empty = ring
+    layout: gl.constexpr = in_rows(xs.dtype)
+    down = gl.arange(0, T.tokens, gl.SliceLayout(1, layout))
+    across = gl.arange(0, T.depth, gl.SliceLayout(0, layout))[None, :]
+    gdc_wait()
+    places, count = place_count(tokens, extras.lists, P, T), 0
+    for index in range(gl.program_id(0), tile_count(places, P, T), gl.num_programs(0)):
+        place, column, _ = tile_at(index, places, P, T)
+        pair = tokens_at(place + down, tokens, extras.lists, P, T)[:, None]
+        is_own, first_row, first_scale = expert_at(place, extras.lists, P, T)
+        if is_own:
+            _fetch_scales(moved(extras.w_scale, first_scale), column, P, T)
+            rows = x + input_row(pair, tokens, P) * P.depth + across
+            for step in range(step_count(P.depth, T.depth, 1)):
+                slot, start = count % T.stages, step * T.depth
+                mbarrier.wait(empty.index(slot), count // T.stages & 1 ^ 1)
+                mbarrier.expect(full.index(slot), w.block_type.nbytes)
+                _tma_load(w, [first_row + column, start], full.index(slot), ws.index(slot))
+                inside = pair < tokens
+                if P.depth % T.depth:
+                    inside &= start + across < P.depth
+                async_copy.async_copy_global_to_shared(xs.index(slot), rows + start, inside, ".cg")
+                async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+                count += 1
+    gdc_launch_dependents()
+
+
+@gluon.jit
+def feed(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
+    if P.experts:
+        _gather(x, w, ring, extras, tokens, P, T)
+    else:
+        _stream(x, w, ring, extras, tokens, P, T)
