@@ -21,6 +21,8 @@ WIDEST = 256
 _FEWEST_KEYS, _MOST_SPLITS = tl.constexpr(256), 16
 """Joining the programs' results costs about as much as reading this many keys."""
 
+_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; prefetch.global.L2 [$2];")
+
 _LOG2_E, _FLOOR = tl.constexpr(math.log2(math.e)), tl.constexpr(-1e30)
 
 
@@ -111,12 +113,22 @@ def _write(fresh, angles, cache, length, start_stride, ROWS: tl.constexpr, DEPEN
 @triton.jit
 def _scored(products, ages, scale, cap, slopes):
     """Scores, as powers of two."""
-    scores = products * scale
-    if cap is not None:
-        scores = cap - 2.0 * cap / (tl.exp(scores * (2.0 / cap)) + 1.0)
+    if cap is None:
+        scores = products * (scale * _LOG2_E)
+    else:
+        scores = (cap - 2.0 * cap / (tl.exp(products * scale * (2.0 / cap)) + 1.0)) * _LOG2_E
     if slopes is not None:
-        scores -= slopes * ages.to(tl.float32)
-    return scores * _LOG2_E
+        scores -= slopes * _LOG2_E * ages.to(tl.float32)
+    return scores
+
+
+@triton.jit
+def _fetch(keys, values, first, end, cache):
+    """Start a step's first keys and values on their way to L2, while it turns its query."""
+    line: tl.constexpr = 1024 // cache.data.dtype.element_ty.primitive_bitwidth
+    lines = tl.arange(0, triton.next_power_of_2(max(_FEWEST_KEYS * cache.PADDED // line, 1)))
+    at = tl.minimum(first * cache.SIZE + lines * line, end * cache.SIZE)
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l,l", [keys + at, values + at], tl.int32, False, 1)
 
 
 @triton.jit
@@ -162,6 +174,7 @@ def _recall(
         first, end = start + top // GROUP, start + tl.minimum((top + ROWS - 1) // GROUP + 1, length)
     else:
         first, end = start, start
+    seen_by_all = first
     first = tl.maximum(first + 1 - (cache.positions if window is None else window), 0)
     if fresh is not None:
         each = tl.maximum(tl.cdiv(end - first, parts * KEYS) * KEYS, _FEWEST_KEYS)
@@ -170,6 +183,8 @@ def _recall(
             return
         first += part * each
         end = tl.minimum(first + each, end)
+        if DEPENDENT is not None:
+            _fetch(keys, values, first, end, cache)
     tokens, heads = rows // GROUP, tl.program_id(1) * GROUP + rows % GROUP
     q = _turned(queries, angles, cache, heads, tokens, length)
     if slopes is not None:
@@ -193,10 +208,12 @@ def _recall(
         offsets = at[:, None].to(tl.int64) * cache.SIZE + channels
         products = tl.dot(q, tl.load(keys + offsets, held, 0.0).T, input_precision="ieee")
         ages = start + tokens - at[None, :]
-        seen = (ages >= 0) & (at[None, :] < end)
-        if window is not None:
-            seen &= ages < window
-        scores = tl.where(seen, _scored(products, ages, scale, cap, slopes), -float("inf"))
+        scores = _scored(products, ages, scale, cap, slopes)
+        if window is not None or block + KEYS > seen_by_all:
+            seen = (ages >= 0) & (at[None, :] < end)
+            if window is not None:
+                seen &= ages < window
+            scores = tl.where(seen, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         weights, fading, peak = tl.exp2(scores - higher), tl.exp2(peak - higher), higher
         total = total * fading + tl.sum(weights, 1, keep_dims=True)

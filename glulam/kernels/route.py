@@ -69,14 +69,16 @@ def _route(
     if kept_groups < groups:
         kept = _in_kept_groups(keys, numbers, kept_groups, best_in_group)
         keys = tl.where(kept, keys, tl.minimum(keys, _LOWEST))
-    keys, numbers, scores = keys.ravel(), numbers.ravel(), scores.ravel()
+    bits, numbers = (keys + 0.0).to(tl.int32, bitcast=True).ravel(), numbers.ravel()
+    keys = bits ^ (bits >> 31 & 0x7FFFFFFF)  # in the same order, and reduced in one instruction
     slot = tl.arange(0, triton.next_power_of_2(top_k))
-    own_shares, own_experts = tl.zeros(slot.shape, tl.float32), tl.zeros(slot.shape, tl.int32)
+    own_experts = tl.zeros(slot.shape, tl.int32)
     for turn in range(top_k):
-        place = _first_largest(keys, numbers, 0)[1]
-        own_shares = tl.where(slot == turn, tl.sum(tl.where(place, scores, 0.0)), own_shares)
-        own_experts = tl.where(slot == turn, tl.sum(tl.where(place, numbers, 0)), own_experts)
-        keys = tl.where(place, -float("inf"), keys)
+        best = tl.min(tl.where(keys == tl.max(keys), numbers, COUNT))
+        own_experts = tl.where(slot == turn, best, own_experts)
+        keys = tl.where(numbers == best, -(2**31), keys)
+    places = own_experts // size * member.shape[1] + own_experts % size
+    own_shares = tl.where(slot < top_k, tl.gather(scores.ravel(), places, 0), 0.0)
     if renormalize:
         own_shares /= tl.sum(own_shares) + _LEAST_SUM
     own_shares = tl.where(spoiled, float("nan"), own_shares * factor)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from glulam.backends.program import Program
@@ -130,12 +131,12 @@ class DecoderEngine(Engine):
                 size = min(bucket_of(max(count, _SHORTEST_PIECE)), room)
             data = (
                 [piece + piece[-1:] * (size - count)],
-                [range(start, start + size)],
+                [np.arange(start, start + size)],
                 [len(ids)],
                 [slot],
-                [range(size) if every else [count - 1]],
+                [np.arange(size) if every else [count - 1]],
             )
-            xs = [torch.tensor(x, dtype=torch.int32, device=device) for x in self._read_of(data)]
+            xs = [torch.from_numpy(np.array(x, np.int32)).to(device) for x in self._read_of(data)]
             (y,) = self._run(xs) if every else self._replays.run(self._run, xs)
             logits.append(y[0, :count])
         return torch.cat(logits) if every else logits[-1]

@@ -21,7 +21,7 @@ TOKENS = (1, 20, 50, 300) if GPU else (1, 5)
 
 
 @HERE
-@pytest.mark.parametrize("tokens", [2, 129, 4200])
+@pytest.mark.parametrize("tokens", [2, 129, 8300])
 def test_each_tile_lists_the_pairs_of_one_expert_and_none_of_another_ranks(tokens):
     experts = torch.rand(tokens, 7).argsort()[:, :2].int() - 1
     lists = Pairs(experts.to(DEVICE), 5).in_tiles(16)
@@ -31,7 +31,10 @@ def test_each_tile_lists_the_pairs_of_one_expert_and_none_of_another_ranks(token
         pairs += own + [2 * tokens] * (-len(own) % 16)
         owners += [expert] * -(-len(own) // 16)
     assert lists.places.item() == len(pairs)
-    assert lists.pairs[: len(pairs)].tolist() == pairs
+    listed = zip(
+        torch.tensor(owners).repeat_interleave(16).tolist(), lists.pairs.tolist(), strict=False
+    )
+    assert [pair for _, pair in sorted(listed)] == pairs
     assert lists.experts[: len(owners)].tolist() == owners
 
 
@@ -90,8 +93,10 @@ def test_each_tile_gives_the_layers_result(scheme, hidden, inner, act):
 def test_the_kernels_of_a_block(tokens, scheme):
     """The second linear's static quantization, like the activation, needs no kernel."""
     x = torch.randn(6, 48).half()
-    engine = glulam.build(quantized(block(3, dtype="float16"), scheme, x), backend="triton")
-    expected = ["_sort_pairs", "_list_tiles"] * (tokens > 1) + ["streaming_matmul"] * 2
+    engine = glulam.build(
+        quantized(block(3, inner=36, dtype="float16"), scheme, x), backend="triton"
+    )
+    expected = ["_list_pairs"] * (tokens > 1) + ["streaming_matmul"] * 2
     assert kernels_of(engine, x[:tokens])[-len(expected) - 1 :] == [*expected, "_add_shares"]
 
 

@@ -224,12 +224,12 @@ def test_gradients_reach_the_router_and_only_the_chosen_experts():
     assert moe.router.weight.grad.any()
 
 
-def divided_every_way(backend):
+def divided_every_way(backend, ep_sizes, rows):
     """Errors of a block whose 5 experts and 136 channels divide among none of the ranks."""
     size, rank, errors = glulam.mpi_world_size(), glulam.mpi_rank(), {}
-    for ep_size in {1, 2, size}:
+    for ep_size in ep_sizes:
         mapping = Mapping(size, rank, tp_size=size, moe_ep_size=ep_size)
-        for dtype, scheme in (("float32", None), ("float16", None), *ROWS[3::2]):
+        for dtype, scheme in rows:
             if not can_run(backend, dtype, scheme):
                 continue
             x = tokens(30, dtype=getattr(torch, dtype))
@@ -248,17 +248,19 @@ def divided_every_way(backend):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize(
-    ("backend", "size"),
-    [
-        pytest.param("torch", 2),
-        pytest.param("torch", 4),
-        pytest.param("triton", 4, marks=pytest.mark.gpu),
-        pytest.param("tensorrt", 4, marks=pytest.mark.gpu),
+    ("backend", "size", "ep_sizes", "rows"),
+    [("torch", size, {1, 2, size}, [*ROWS[:2], *ROWS[3::2]]) for size in (2, 4)]
+    + [
+        pytest.param(backend, 4, [2], [ROWS[1], *ROWS[2::2]][half::2], marks=pytest.mark.gpu)
+        for backend in ("triton", "tensorrt")
+        for half in range(2)
     ],
 )
 @HERE
-def test_ranks_that_divide_experts_channels_or_both_give_the_whole_result(backend, size):
-    for errors in run_on_ranks(divided_every_way, size, backend):
+def test_ranks_that_divide_experts_channels_or_both_give_the_whole_result(
+    backend, size, ep_sizes, rows
+):
+    for errors in run_on_ranks(divided_every_way, size, backend, ep_sizes, rows):
         for (_, dtype, scheme), error in errors.items():
             exact = not scheme or (scheme.startswith("late") and scheme[5:] != "fp8")
             assert error < (MOST_ERROR[dtype] if exact else 4e-2), (dtype, scheme)

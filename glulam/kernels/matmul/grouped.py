@@ -32,11 +32,13 @@ def _add_shares(
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
     total = tl.zeros((STEP,), tl.float32)
     await_inputs(DEPENDENT)
+    pair, loaded = token * TOP_K, ()
+    for slot in tl.static_range(TOP_K):  # so that all the loads are under way together
+        row = tl.load(rows + (pair + slot) * WIDTH + column, column < WIDTH)
+        loaded += ((row, tl.load(experts + pair + slot), tl.load(shares + pair + slot)),)  # type: ignore[assignment]
     for slot in tl.static_range(TOP_K):
-        pair = token * TOP_K + slot
-        row, expert = tl.load(rows + pair * WIDTH + column, column < WIDTH), tl.load(experts + pair)
-        row = tl.where((expert >= 0) & (expert < COUNT), row.to(tl.float32), 0.0)
-        total += row * tl.load(shares + pair)
+        row, expert, share = loaded[slot]
+        total += tl.where((expert >= 0) & (expert < COUNT), row.to(tl.float32), 0.0) * share
     tl.store(out + token * WIDTH + column, total, column < WIDTH)
 
 

@@ -5,7 +5,6 @@ gives each pair a row of its own, so the bits do not depend on the order in whic
 pairs of other ranks' experts are in no tile, and their rows are never written.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,8 @@ from glulam.kernels.operands import await_inputs, dependence
 
 Tensor = torch.Tensor
 
-_LISTED_AT_ONCE = 4
+_CHUNK = tl.constexpr(1024)
+"""The pairs that one program lists."""
 
 
 class Lists(NamedTuple):
@@ -68,49 +68,72 @@ def moved(pointer, distance):
         return pointer + distance
 
 
-@triton.jit(do_not_specialize=["pairs"])
-def _sort_pairs(experts, order, counts, pairs, STEP: tl.constexpr, DEPENDENT: tl.constexpr):
-    """Each expert's program counts the pairs of those before it, and lists its own after them."""
-    own, earlier = tl.program_id(0), tl.zeros((STEP,), tl.int32)
-    await_inputs(DEPENDENT)
-    for start in tl.range(0, pairs, STEP, loop_unroll_factor=4):
-        pair = start + tl.arange(0, STEP)
-        found = tl.load(experts + pair, pair < pairs, -1)
-        earlier += ((found >= 0) & (found < own)).to(tl.int32)
-    first, count = tl.sum(earlier), 0
-    for start in tl.range(0, pairs, STEP, num_stages=3):
-        pair = start + tl.arange(0, STEP)
-        mine = tl.load(experts + pair, pair < pairs, -1) == own
-        tl.store(order + first + count + tl.cumsum(mine.to(tl.int32)) - 1, pair, mine)
-        count += tl.sum(mine.to(tl.int32))
-    tl.store(counts + own, count)
+@triton.jit
+def _own_pairs(experts, pairs, COUNT: tl.constexpr):
+    pair = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
+    expert = tl.load(experts + pair, pair < pairs, -1)
+    return pair, expert, (expert >= 0) & (expert < COUNT)
 
 
-@triton.jit(do_not_specialize=["pairs"])
-def _list_tiles(
+@triton.jit
+def _count(lists, turns, counts, experts, pairs, room, COUNT: tl.constexpr):
+    """Give each pair of a chunk its turn at its expert, and mark every place as empty.
+
+    Turns fall out differently each time, but a row's sums do not depend on its place.
+    """
+    numbers = tl.arange(0, triton.next_power_of_2(COUNT))
+    counts += tl.program_id(0) * COUNT
+    tl.store(counts + numbers, 0, numbers < COUNT)
+    pair, expert, own = _own_pairs(experts, pairs, COUNT)
+    for start in range(tl.program_id(0) * _CHUNK, room, tl.num_programs(0) * _CHUNK):
+        place = start + tl.arange(0, _CHUNK)
+        tl.store(lists.pairs + place, pairs, place < room)
+    tl.debug_barrier()
+    tl.store(turns + pair, tl.atomic_add(counts + expert, 1, own, sem="relaxed"), own)
+
+
+@triton.jit
+def _place(lists, turns, counts, experts, pairs, COUNT: tl.constexpr, HEIGHT: tl.constexpr):
+    """A chunk's pairs follow their experts' pairs of earlier chunks."""
+    pair, expert, own = _own_pairs(experts, pairs, COUNT)
+    turn = tl.load(turns + pair, own, 0)
+    numbers = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
+    total = tl.zeros((16, numbers.shape[1]), tl.int32)
+    earlier = total
+    for first in range(0, tl.num_programs(0), 16):
+        chunk = first + tl.arange(0, 16)[:, None]
+        inside = (chunk < tl.num_programs(0)) & (numbers < COUNT)
+        count = tl.load(counts + chunk * COUNT + numbers, inside, 0, cache_modifier=".cg")
+        total, earlier = total + count, earlier + tl.where(chunk < tl.program_id(0), count, 0)
+    spans = tl.cdiv(tl.sum(total, 0), HEIGHT) * HEIGHT
+    starts = tl.cumsum(spans) - spans + tl.sum(earlier, 0)
+    place = tl.gather(starts, tl.where(own, expert, 0), 0) + turn
+    tl.store(lists.pairs + place, pair, own)
+    tl.store(lists.experts + place // HEIGHT, expert, own & (place % HEIGHT == 0))
+    tl.store(lists.places, tl.sum(spans), tl.program_id(0) == 0)
+
+
+@triton.jit(do_not_specialize=["pairs", "room"])
+def _list_pairs(
     lists,
-    order,
+    turns,
     counts,
+    experts,
     pairs,
+    room,
     COUNT: tl.constexpr,
     HEIGHT: tl.constexpr,
-    TILES: tl.constexpr,
+    COUNTS: tl.constexpr,
+    PLACES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):
-    numbers = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
-    tile = tl.program_id(0) * TILES + tl.arange(0, TILES)[:, None]
+    """Every chunk must be counted before any is placed, so only a single one does both at once."""
     await_inputs(DEPENDENT)
-    count = tl.load(counts + numbers, numbers < COUNT, 0)
-    heights = (count + HEIGHT - 1) // HEIGHT
-    before = tl.cumsum(heights, 1) <= tile
-    expert = tl.sum(before.to(tl.int32), 1, keep_dims=True)
-    row = tl.arange(0, HEIGHT)[None, :]
-    place = (tile - tl.sum(tl.where(before, heights, 0), 1, keep_dims=True)) * HEIGHT + row
-    present = place < tl.sum(tl.where(numbers == expert, count, 0), 1, keep_dims=True)
-    place += tl.sum(tl.where(before, count, 0), 1, keep_dims=True)
-    tl.store(lists.pairs + tile * HEIGHT + row, tl.load(order + place, present, pairs))
-    tl.store(lists.experts + tile, expert)
-    tl.store(lists.places, tl.sum(heights) * HEIGHT, tl.program_id(0) == 0)
+    if COUNTS:
+        _count(lists, turns, counts, experts, pairs, room, COUNT)
+        tl.debug_barrier()
+    if PLACES:
+        _place(lists, turns, counts, experts, pairs, COUNT, HEIGHT)
 
 
 class Pairs:
@@ -125,26 +148,18 @@ class Pairs:
         """The tokens of an expert that is half as busy again as the mean."""
         return min(self.tokens, cdiv(3 * self.experts.numel(), 2 * self.count))
 
-    @functools.cached_property
-    def sorted(self) -> tuple[Tensor, Tensor]:
-        """This rank's pairs in the order of their experts, and how many each expert has."""
-        experts, pairs = self.experts, self.experts.numel()
-        order, counts = experts.new_empty(pairs), experts.new_empty(self.count)
-        step, warps = (1024, 4) if pairs <= 1024 else (8192, 16)
-        options = dependence(experts.device, True) | {"num_warps": warps}
-        _sort_pairs[self.count,](experts, order, counts, pairs, step, **options)
-        return order, counts
-
     def in_tiles(self, height: int) -> Lists:
         """Linears whose tiles are equally high share their lists."""
         if self.tokens == 1:
             return Lists(self.experts, None, None)
         if height not in self._lists:
-            pairs = self.experts.numel()
-            programs = cdiv(min(pairs, pairs // height + self.count), _LISTED_AT_ONCE)
-            sizes = programs * _LISTED_AT_ONCE, programs * _LISTED_AT_ONCE * height, 1
-            self._lists[height] = lists = Lists(*map(self.experts.new_empty, sizes))
-            sizes = self.count, height, _LISTED_AT_ONCE
-            options = dependence(self.experts.device, True)
-            _list_tiles[programs,](lists, *self.sorted, pairs, *sizes, **options)
+            pairs, new = self.experts.numel(), self.experts.new_empty
+            tiles, chunks = min(pairs, pairs // height + self.count), cdiv(pairs, _CHUNK.value)
+            self._lists[height] = lists = Lists(new(tiles), new(tiles * height), new(1))
+            operands = lists, new(pairs), new(chunks, self.count), self.experts, pairs
+            options = dependence(self.experts.device, True) | {"num_warps": 8}
+            for work in [(True, True)] if chunks == 1 else [(True, False), (False, True)]:
+                _list_pairs[chunks,](
+                    *operands, tiles * height, self.count, height, *work, **options
+                )
         return self._lists[height]

@@ -67,9 +67,13 @@ def _of_experts(problem: Problem, tokens: int, target: Target) -> Tile:
     height = min(next_power_of_2(tokens), 128)
     if problem.widen and tokens > 16:
         return _hopper_widening(problem, height, dict(_WIDENING_SHAPES)[height], 1)
-    if tokens > 32 or problem.interleave > 8:
-        return _hopper(problem, max(height, 64), 256 if problem.block or tokens > 64 else 128, 128)
-    return _hopper(problem, max(height, 16), 64, 512 if problem.row_bytes % 512 == 0 else 256)
+    if tokens <= 16 and problem.interleave > 8:
+        return Tile("ungated")
+    if tokens <= (16 if problem.block else 32):
+        return replace(_hopper(problem, max(height, 16), 64, 256), stages=5 if height < 32 else 4)
+    columns = 256 if tokens > 128 or problem.block else 128
+    tile = _hopper(problem, max(height, 64), columns, 128)
+    return replace(tile, group=2) if tokens <= 128 else tile
 
 
 def _unsplit(problem: Problem, tokens: int, target: Target) -> Tile:
@@ -112,6 +116,8 @@ def _general(problem: Problem, tokens: int, target: Target) -> Tile:
 
 def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
     tile = _general(problem, tokens, target)
+    if problem.x_bytes == 4 and 8 * tile.count(problem, tokens) < target.processors:
+        tile = replace(tile, tokens=min(tokens, 16), columns=16)  # as for a router
     programs = 4 if problem.widen and tokens <= 32 else 2  # for each SM
     splits = programs * target.processors // tile.count(problem, tokens)
     return replace(tile, splits=max(1, min(splits, problem.depth // (4 * tile.depth), 8)))
