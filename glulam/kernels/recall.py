@@ -21,7 +21,13 @@ WIDEST = 256
 _FEWEST_KEYS, _MOST_SPLITS = tl.constexpr(256), 16
 """Joining the programs' results costs about as much as reading this many keys."""
 
-_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; prefetch.global.L2 [$2];")
+AHEAD = 16 << 20
+"""The bytes of a later weight that a step fetches, unless it reads more than that of the cache."""
+
+_PREFETCH = tl.constexpr(
+    "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
+    "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
 
 _LOG2_E, _FLOOR = tl.constexpr(math.log2(math.e)), tl.constexpr(-1e30)
 
@@ -123,12 +129,26 @@ def _scored(products, ages, scale, cap, slopes):
 
 
 @triton.jit
-def _fetch(keys, values, first, end, cache):
-    """Start a step's first keys and values on their way to L2, while it turns its query."""
-    line: tl.constexpr = 1024 // cache.data.dtype.element_ty.primitive_bitwidth
-    lines = tl.arange(0, triton.next_power_of_2(max(_FEWEST_KEYS * cache.PADDED // line, 1)))
-    at = tl.minimum(first * cache.SIZE + lines * line, end * cache.SIZE)
-    tl.inline_asm_elementwise(_PREFETCH, "=r,l,l", [keys + at, values + at], tl.int32, False, 1)
+def _fetch(data, size):
+    """Start `size` bytes, a multiple of 16, on their way to L2. Only Hopper and later GPUs can."""
+    for start in range(0, size, 16384):
+        operands = [data.to(tl.pointer_type(tl.int8)) + start, tl.minimum(size - start, 16384)]
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", operands, tl.int32, False, 1)
+
+
+@triton.jit
+def _fetch_ahead(keys, values, count, ahead, share, cache):
+    """A short step waits for one load after another, and leaves the memory idle.
+
+    So it asks for its first keys and values at once, and for its `share` of a weight `ahead`.
+    """
+    row: tl.constexpr = cache.SIZE * cache.data.dtype.element_ty.primitive_bitwidth // 8
+    if row % 16 == 0:
+        _fetch(keys, tl.minimum(count, _FEWEST_KEYS) * row)
+        _fetch(values, tl.minimum(count, _FEWEST_KEYS) * row)
+    if ahead is not None:
+        head = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+        _fetch(ahead + (head * tl.num_programs(0) + tl.program_id(0)) * share, share)
 
 
 @triton.jit
@@ -139,7 +159,7 @@ def _with_sink(sums, total, peak, level):
     return sums * fading, total * fading + tl.exp2(level - higher), higher
 
 
-@triton.jit(do_not_specialize=["length", "start_stride"])
+@triton.jit(do_not_specialize=["share", "few_keys", "length", "start_stride"])
 def _recall(
     out,
     queries,
@@ -150,6 +170,9 @@ def _recall(
     sinks,
     shares,
     arrivals,
+    ahead,
+    share,
+    few_keys,
     length,
     start_stride,
     scale,
@@ -179,12 +202,14 @@ def _recall(
     if fresh is not None:
         each = tl.maximum(tl.cdiv(end - first, parts * KEYS) * KEYS, _FEWEST_KEYS)
         parts = tl.maximum(tl.cdiv(end - first, each), 1)
-        if part >= parts:
-            return
+        share = tl.where(end - first <= few_keys, share, 0)
         first += part * each
         end = tl.minimum(first + each, end)
         if DEPENDENT is not None:
-            _fetch(keys, values, first, end, cache)
+            skipped = first.to(tl.int64) * cache.SIZE
+            _fetch_ahead(keys + skipped, values + skipped, end - first, ahead, share, cache)
+        if part >= parts:
+            return
     tokens, heads = rows // GROUP, tl.program_id(1) * GROUP + rows % GROUP
     q = _turned(queries, angles, cache, heads, tokens, length)
     if slopes is not None:
@@ -271,9 +296,13 @@ class Recall:
         slots: torch.Tensor,
         slopes: torch.Tensor | None,
         sinks: torch.Tensor | None,
+        ahead: torch.Tensor | None,
         *fused: torch.Tensor,
     ) -> torch.Tensor:
-        """`fused` is nothing, the new keys and values, or those and the cosines and sines."""
+        """`fused` is nothing, the new keys and values, or those and the cosines and sines.
+
+        `ahead` is a contiguous weight that is soon to be read. It changes no result.
+        """
         (batch, heads, length, size), (count, both, positions, _) = q.shape, held.shape
         out, kv_heads = q.new_empty(batch, length, heads, size), both // 2
         if not out.numel():
@@ -300,12 +329,14 @@ class Recall:
                     grid = triton.cdiv(length, 16), kv_heads, batch
                     _write[grid](fresh, angles, cache, *common, 16, **options)
                 rows = 16 if q.itemsize == 4 else 64 if padded <= 128 else 32  # or they spill
-                keys, fresh = min(keys, 64), None
+                keys, fresh, ahead = min(keys, 64), None, None
                 parts = triton.cdiv(length * group, rows)
+            share = 0 if ahead is None else min(ahead.nbytes, AHEAD) // (parts * kv_heads * batch)
+            fetched = ahead if ahead is None else ahead.view(torch.int8), share // 128 * 128
             _recall[parts, kv_heads, batch](
                 *(out, _heads(q), fresh, angles, cache, slopes, sinks, shares),
-                *(fresh and self._arrivals, *common, self.scale, self.cap, self.window),
-                *(group, rows, keys),
+                *(fresh and self._arrivals, *fetched, AHEAD // (batch * both * row_bytes)),
+                *(*common, self.scale, self.cap, self.window, group, rows, keys),
                 num_stages=3 if gpu.capability == target.HOPPER else 2,
                 **options,
             )

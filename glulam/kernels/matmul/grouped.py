@@ -13,8 +13,6 @@ from glulam.kernels.operands import await_inputs, dependence
 
 Tensor = torch.Tensor
 
-_ADDED_AT_ONCE = 1024
-
 
 @triton.jit
 def _add_shares(
@@ -47,8 +45,9 @@ def _weighted_sum(y: Tensor, pairs: Pairs, shares: Tensor) -> Tensor:
     total = y.new_empty((*leading, width))
     if y.numel():
         operands = y, pairs.experts, shares.contiguous(), total
-        _add_shares[pairs.tokens, triton.cdiv(width, _ADDED_AT_ONCE)](
-            *operands, pairs.count, top_k, width, _ADDED_AT_ONCE, **dependence(y.device, True)
+        step = 1024 if pairs.tokens > 64 else 256
+        _add_shares[pairs.tokens, triton.cdiv(width, step)](
+            *operands, pairs.count, top_k, width, step, **dependence(y.device, True)
         )
     return total
 

@@ -16,8 +16,6 @@ from glulam.kernels.matmul.epilogue import input_row
 from glulam.kernels.matmul.hopper_epilogue import indices, unfolded
 from glulam.kernels.matmul.pairs import tokens_at
 
-_meet = getattr(gl, "barrier", None) or gl.thread_barrier  # before 3.7
-
 
 @gluon.constexpr_function
 def step_count(depth, step, ways):
@@ -55,18 +53,6 @@ def sum_plain(ring, count, GROUP: gl.constexpr, P: gl.constexpr, T: gl.constexpr
     if few:
         result = unfolded(result, T.fold)
     return result, count
-
-
-@gluon.jit
-def sit_out(ring, count, P: gl.constexpr, T: gl.constexpr):
-    """Free a tile's buffers unread, where an expert has too few pairs to reach this warp group."""
-    _, _, full, empty = ring
-    for _step in range(step_count(P.depth, T.depth, 1)):
-        mbarrier.wait(full.index(count % T.stages), count // T.stages & 1)
-        _meet()  # or a warp might still be waiting when the buffer is full again
-        mbarrier.arrive(empty.index(count % T.stages))
-        count += 1
-    return count
 
 
 @gluon.jit

@@ -105,9 +105,6 @@ class Tile:
     widens: bool = False
     """Whether the Hopper kernel widens the weight, so that its warp groups part the columns."""
 
-    residents: int = 1
-    """Programs of the Hopper kernel on one SM."""
-
     def count(self, problem: Problem, tokens: int) -> int:
         return cdiv(tokens, self.tokens) * cdiv(problem.columns, self.columns) * self.splits
 
@@ -119,8 +116,6 @@ class Tile:
     @property
     def group_registers(self) -> int:
         """The registers of each thread that multiplies."""
-        if self.residents > 1:
-            return 216
         return 104 if self.tokens >= 64 and self.columns <= 64 else 232
 
     @property

@@ -69,11 +69,16 @@ def _of_experts(problem: Problem, tokens: int, target: Target) -> Tile:
         return _hopper_widening(problem, height, dict(_WIDENING_SHAPES)[height], 1)
     if tokens <= 16 and problem.interleave > 8:
         return Tile("ungated")
+    if tokens > 128:
+        return _hopper(problem, height, 256, 128)
     if tokens <= (16 if problem.block else 32):
-        return replace(_hopper(problem, max(height, 16), 64, 256), stages=5 if height < 32 else 4)
-    columns = 256 if tokens > 128 or problem.block else 128
-    tile = _hopper(problem, max(height, 64), columns, 128)
-    return replace(tile, group=2) if tokens <= 128 else tile
+        tile = replace(_hopper(problem, max(height, 16), 64, 256), stages=5)
+    elif problem.block:
+        tile = _hopper(problem, max(height, 64), 256, 128)
+    else:
+        tile = _hopper(problem, height, 128, 256 if height == 64 else 128)
+    # Reading one weight after another suits the memory, if a busy expert finds its own again in L2.
+    return replace(tile, group=1) if problem.columns * problem.row_bytes < 24 << 20 else tile
 
 
 def _unsplit(problem: Problem, tokens: int, target: Target) -> Tile:
