@@ -21,9 +21,6 @@ WIDEST = 256
 _FEWEST_KEYS, _MOST_SPLITS = tl.constexpr(256), 16
 """Joining the programs' results costs about as much as reading this many keys."""
 
-AHEAD = 16 << 20
-"""The bytes of a later weight that a step fetches, unless it reads more than that of the cache."""
-
 _PREFETCH = tl.constexpr(
     "{ .reg .pred first; .reg .u32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
     "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
@@ -129,26 +126,15 @@ def _scored(products, ages, scale, cap, slopes):
 
 
 @triton.jit
-def _fetch(data, size):
-    """Start `size` bytes, a multiple of 16, on their way to L2. Only Hopper and later GPUs can."""
-    for start in range(0, size, 16384):
-        operands = [data.to(tl.pointer_type(tl.int8)) + start, tl.minimum(size - start, 16384)]
-        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", operands, tl.int32, False, 1)
-
-
-@triton.jit
-def _fetch_ahead(keys, values, count, ahead, share, cache):
-    """A short step waits for one load after another, and leaves the memory idle.
-
-    So it asks for its first keys and values at once, and for its `share` of a weight `ahead`.
-    """
+def _fetch(data, first, end, cache):
+    """Start a step's first keys or values on their way to L2, while it turns its query."""
     row: tl.constexpr = cache.SIZE * cache.data.dtype.element_ty.primitive_bitwidth // 8
     if row % 16 == 0:
-        _fetch(keys, tl.minimum(count, _FEWEST_KEYS) * row)
-        _fetch(values, tl.minimum(count, _FEWEST_KEYS) * row)
-    if ahead is not None:
-        head = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
-        _fetch(ahead + (head * tl.num_programs(0) + tl.program_id(0)) * share, share)
+        data = data.to(tl.pointer_type(tl.int8)) + first.to(tl.int64) * row
+        size = tl.minimum(end - first, _FEWEST_KEYS) * row
+        for start in range(0, size, 16384):
+            operands = [data + start, tl.minimum(size - start, 16384)]
+            tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", operands, tl.int32, False, 1)
 
 
 @triton.jit
@@ -159,7 +145,7 @@ def _with_sink(sums, total, peak, level):
     return sums * fading, total * fading + tl.exp2(level - higher), higher
 
 
-@triton.jit(do_not_specialize=["share", "few_keys", "length", "start_stride"])
+@triton.jit(do_not_specialize=["length", "start_stride"])
 def _recall(
     out,
     queries,
@@ -170,9 +156,6 @@ def _recall(
     sinks,
     shares,
     arrivals,
-    ahead,
-    share,
-    few_keys,
     length,
     start_stride,
     scale,
@@ -202,14 +185,13 @@ def _recall(
     if fresh is not None:
         each = tl.maximum(tl.cdiv(end - first, parts * KEYS) * KEYS, _FEWEST_KEYS)
         parts = tl.maximum(tl.cdiv(end - first, each), 1)
-        share = tl.where(end - first <= few_keys, share, 0)
+        if part >= parts:
+            return
         first += part * each
         end = tl.minimum(first + each, end)
         if DEPENDENT is not None:
-            skipped = first.to(tl.int64) * cache.SIZE
-            _fetch_ahead(keys + skipped, values + skipped, end - first, ahead, share, cache)
-        if part >= parts:
-            return
+            _fetch(keys, first, end, cache)
+            _fetch(values, first, end, cache)
     tokens, heads = rows // GROUP, tl.program_id(1) * GROUP + rows % GROUP
     q = _turned(queries, angles, cache, heads, tokens, length)
     if slopes is not None:
@@ -296,13 +278,9 @@ class Recall:
         slots: torch.Tensor,
         slopes: torch.Tensor | None,
         sinks: torch.Tensor | None,
-        ahead: torch.Tensor | None,
         *fused: torch.Tensor,
     ) -> torch.Tensor:
-        """`fused` is nothing, the new keys and values, or those and the cosines and sines.
-
-        `ahead` is a contiguous weight that is soon to be read. It changes no result.
-        """
+        """`fused` is nothing, the new keys and values, or those and the cosines and sines."""
         (batch, heads, length, size), (count, both, positions, _) = q.shape, held.shape
         out, kv_heads = q.new_empty(batch, length, heads, size), both // 2
         if not out.numel():
@@ -329,14 +307,12 @@ class Recall:
                     grid = triton.cdiv(length, 16), kv_heads, batch
                     _write[grid](fresh, angles, cache, *common, 16, **options)
                 rows = 16 if q.itemsize == 4 else 64 if padded <= 128 else 32  # or they spill
-                keys, fresh, ahead = min(keys, 64), None, None
+                keys, fresh = min(keys, 64), None
                 parts = triton.cdiv(length * group, rows)
-            share = 0 if ahead is None else min(ahead.nbytes, AHEAD) // (parts * kv_heads * batch)
-            fetched = ahead if ahead is None else ahead.view(torch.int8), share // 128 * 128
             _recall[parts, kv_heads, batch](
                 *(out, _heads(q), fresh, angles, cache, slopes, sinks, shares),
-                *(fresh and self._arrivals, *fetched, AHEAD // (batch * both * row_bytes)),
-                *(*common, self.scale, self.cap, self.window, group, rows, keys),
+                *(fresh and self._arrivals, *common, self.scale, self.cap, self.window),
+                *(group, rows, keys),
                 num_stages=3 if gpu.capability == target.HOPPER else 2,
                 **options,
             )

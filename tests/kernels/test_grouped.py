@@ -1,5 +1,7 @@
 """The kernels of experts: exact on given codes, counted, and compiled for GPUs."""
 
+import copy
+
 import pytest
 import torch
 from support.backends import GPU, HERE, quantized
@@ -77,12 +79,16 @@ def test_each_expert_is_multiplied_by_its_own_scales(name):
     + [(scheme, 256, 384, "relu") for scheme in (None, "fp8_block")],
 )
 def test_each_tile_gives_the_layers_result(scheme, hidden, inner, act):
-    """With 2,600 tokens a program walks several tiles, of which some are less than half full."""
+    """With 2,600 tokens a program walks several tiles, of which some are less than half full.
+
+    With static scales the kernel quantizes the activation's float32 result, so the reference must.
+    """
     x = torch.randn(2600, hidden, dtype=torch.bfloat16, device="cuda")
     moe = quantized(block(24, 3, hidden, inner, act, dtype="bfloat16").cuda(), scheme, x)
     engine = glulam.build(moe, backend="triton")
+    reference, same_x = (copy.deepcopy(moe).float(), x.float()) if scheme == "fp8" else (moe, x)
     for tokens in (1, 150, 300, 2600):
-        y, expected = engine(x[:tokens]).float(), moe(x[:tokens]).float()
+        y, expected = engine(x[:tokens]).float(), reference(same_x[:tokens]).float()
         errors = (y - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < (6e-2 if scheme else 1e-2)
 

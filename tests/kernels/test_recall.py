@@ -33,12 +33,12 @@ def operands(group, size, pairs, starts, length, dtype, device="cpu", sunk=False
     slopes = None if pairs else torch.rand(2 * group, device=device)
     sinks = torch.linspace(-9, 9, 2 * group, device=device) if sunk else None
     rows = (torch.tensor(x, dtype=torch.int32, device=device) for x in (starts, slots))
-    return [q, cache.to(device, dtype), *rows, slopes, sinks, packed, k, v, *turning]
+    return [q, cache.to(device, dtype), *rows, slopes, sinks, k, v, *turning]
 
 
 def expected(given, interleaved, options):
     given = [x if x is None else x.cpu() for x in given]
-    q, cache, starts, slots, slopes, sinks, _, k, v, *angles = given
+    q, cache, starts, slots, slopes, sinks, k, v, *angles = given
     if angles:
         q, k = (OPS["rotary"].compute(x, *angles, interleaved=interleaved) for x in (q, k))
     cache = OPS["write"].compute(cache.clone(), torch.cat([k, v], 1), starts, slots)

@@ -133,6 +133,8 @@ def family_model(variant="llama", **changes):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
     settings = (_GPT2_SIZES if model_type == "gpt2" else _SIZES) | _TOKENS | settings | changes
+    if model_type == "gpt_oss" and not hasattr(transformers.GptOssConfig, "swiglu_limit"):
+        del settings["swiglu_alpha"], settings["swiglu_limit"]  # transformers 5.17 ignores them
     auto = transformers.AutoModelForCausalLM
     if variant.endswith("multimodal"):
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}

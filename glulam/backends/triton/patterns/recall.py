@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import islice
-
 from glulam.backends.interpreter import Call
-from glulam.backends.triton.gates import has_constant_weights
 from glulam.graph.node import Graph, Node
 from glulam.kernels.recall import WIDEST, Recall
 
@@ -31,11 +28,5 @@ def match(graph: Graph, node: Node) -> Call | None:
                 nodes, interleaved = [q, k, *nodes], q.attrs["interleaved"]
                 q, fused = q.operands[0], [k.operands[0], v, *k.operands[1:]]
     function = Recall(**node.attrs, interleaved=interleaved)
-    inputs = q, cache, *rows, slopes, sinks, _ahead(graph, node), *fused
+    inputs = q, cache, *rows, slopes, sinks, *fused
     return Call(function, inputs, (node,), tuple(nodes), "Triton attention")
-
-
-def _ahead(graph: Graph, node: Node) -> Node | None:
-    """The weight of the next linear but one. The next fetches its own while it waits."""
-    linears = filter(has_constant_weights, graph.nodes[graph.order[node] :])
-    return next((linear.operands[1] for linear in islice(linears, 1, 2)), None)
