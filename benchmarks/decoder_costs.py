@@ -21,19 +21,19 @@ from glulam.generation.sources import usual_device
 
 SLOTS, POSITIONS, LONGEST_PROMPT = 16, 4096, 200
 FIRST_TOKEN = """
-import sys, glulam
+import sys, time, glulam
 glulam.LLM(sys.argv[1]).generate(list(range(128)), glulam.SamplingParams(max_tokens=1))
+print(time.time())
 """
 
 
 def first_tokens(folder):
-    """Seconds for a new process to give one token and end, with empty caches and warm ones."""
+    """Seconds from a process's start to its first token, with empty caches and warm ones."""
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"TRITON_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
         for _ in range(2):
-            start = time.perf_counter()
-            subprocess.run([sys.executable, "-c", FIRST_TOKEN, folder], env=environment, check=True)
-            yield time.perf_counter() - start
+            start, command = time.time(), [sys.executable, "-c", FIRST_TOKEN, folder]
+            yield float(subprocess.check_output(command, env=environment)) - start
 
 
 def generate(llm, lengths):

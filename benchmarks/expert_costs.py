@@ -20,10 +20,9 @@ HIDDEN, FFN, EXPERTS, TOP_K, FEW, MANY = 2048, 768, 128, 8, 4, 128
 
 
 def scratch(tokens, experts, top_k):
-    """The MiB that one call holds at most, its result included."""
+    """The most MiB that a first call holds. Later ones take theirs from a CUDA graph's pool."""
     block = make_experts(Case(FLOAT, FFN, HIDDEN, (tokens,), experts, top_k), torch.device("cuda"))
     call = block.contenders(())["triton"][0]
-    call(block.x)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call(block.x)
@@ -42,9 +41,8 @@ def qwen3(layers, device):
     read = 0
     for name, weight in model.requires_grad_(False).named_parameters():
         mean, deviation = (1, 0.1) if weight.ndim == 1 else (0, weight.shape[-1] ** -0.5)
-        deviation = (
-            1 if "embedding" in name else deviation
-        )  # so that tokens differ in their experts
+        if "embedding" in name:  # so that tokens differ in their experts
+            deviation = 1
         weight.adopt(torch.empty_like(weight, device=device).normal_(mean, deviation))
         read += weight.nbytes * (TOP_K / EXPERTS if weight.ndim == 3 else "embedding" not in name)
     return model, read

@@ -82,7 +82,8 @@ def encoded(prompt: Any, tokenizer: Any, params: SamplingParams) -> tuple[str | 
         prompt, special = _templated(prompt, needed(tokenizer, "a chat")), False
     if isinstance(prompt, str):
         return prompt, needed(tokenizer, "text").encode(prompt, add_special_tokens=special)
-    if wrong := [x for x in prompt if not _is_number(x) or isinstance(x, bool) or x % 1]:
+    others = (x for x in prompt if type(x) is not int)  # as a test of each id delays a long prompt
+    if wrong := [x for x in others if not _is_number(x) or isinstance(x, bool) or x % 1]:
         raise ArgumentError(f"an id must be a whole number, not {wrong[0]!r:.80}")
     return None, list(map(int, prompt))
 
