@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from glulam.arrays import torch_to_numpy
-from glulam.dtypes import FLOATS, DTypeLike, as_dtype, as_tensor, dtype_name
+from glulam.dtypes import FLOATS, FP8, DTypeLike, as_dtype, as_tensor, dtype_name
 from glulam.errors import ArgumentError
 from glulam.functional.tensor import Tensor, lift
 from glulam.graph.network import current
@@ -55,6 +55,8 @@ class Parameter(torch.nn.Parameter):
         bound = math.sqrt(6 / max(1, sum(shape))) if len(shape) == 2 else 0.1
         if dtype in FLOATS:
             return torch.empty(shape, dtype=dtype).uniform_(-bound, bound)
+        if dtype == torch.uint8:
+            return torch.randint(256, shape, dtype=dtype)
         return torch.empty(shape).uniform_(-1, 1).mul_(127).to(dtype)
 
     @property
@@ -201,16 +203,48 @@ class QuantizedWeight(Parameter):
         return data
 
 
+class PackedWeight(Parameter):
+    """Holds 4-bit codes, two to a byte. Floats have another shape, so none can wait in it."""
+
+    def _dtype_for(self, data: torch.Tensor) -> torch.dtype:
+        if data.dtype != torch.uint8:
+            raise ArgumentError(
+                f"this weight takes 4-bit codes in uint8, not {dtype_name(data.dtype)} data; "
+                "give floats to a float layer, and that to glulam.quantize_model"
+            )
+        return super()._dtype_for(data)
+
+
 class Scale(Parameter):
-    """A quantization scale. Until it is set it holds NaN, and using it is an error."""
+    """A quantization scale. Until it is set it holds NaN, and using it is an error.
+
+    It is positive, unless it has `bounds`, as the zero points and other parts of a format do.
+    """
 
     label: str
     verified: bool
+    bounds: tuple[float, float] | None = None
 
     @classmethod
-    def unset(cls, label: str, shape: tuple[int, ...], dtype: torch.dtype) -> Self:
+    def unset(
+        cls,
+        label: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        bounds: tuple[float, float] | None = None,
+    ) -> Self:
         data = _fill_unset(torch.empty(shape, dtype=dtype))
-        return cls._around(data, False, label=label, verified=False)
+        return cls._around(data, False, label=label, verified=False, bounds=bounds)
+
+    @property
+    def requirement(self) -> str:
+        """What each entry must be, in words."""
+        if self.bounds is None:
+            return "finite and positive"
+        least, most = self.bounds
+        if most < math.inf:
+            return f"from {least:.0f} to {most:.0f}"
+        return "finite" if least < 0 else "finite and not negative"
 
     def _dtype_for(self, data: torch.Tensor) -> torch.dtype:
         self.verified = False
@@ -220,17 +254,19 @@ class Scale(Parameter):
         return super()._prepare_for(data).to(self.dtype)
 
     def read(self) -> torch.Tensor:
-        data = self.data
-        unset = data == NAN_BYTE if data.dtype == torch.uint8 else data.isnan()
+        data = self.data.float() if self.dtype == FP8 else self.data
+        unset = data.isnan() if data.is_floating_point() else data == _UNSET[data.dtype]
         if data.numel() and unset.all():
             raise ArgumentError(
                 f"{self.label} was never set; assign its .value, "
                 "or make the layer with glulam.quantize_model"
             )
         wrong = unset if data.dtype == torch.uint8 else ~(data.isfinite() & (data > 0))
+        if self.bounds:
+            wrong = ~(data.isfinite() & (data >= self.bounds[0]) & (data <= self.bounds[1]))
         if wrong.any():
             raise ArgumentError(
-                f"{self.label} must be finite and positive, but holds {data[wrong][0].item()}"
+                f"{self.label} must be {self.requirement}, but holds {data[wrong][0].item()}"
             )
         self.verified = True
         return self
@@ -241,14 +277,21 @@ class Scale(Parameter):
 
     def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         moved = _moved(self.data, convert)
-        if not moved.is_meta and (self.is_meta or not torch.equal(moved.cpu(), self.data.cpu())):
+        if not moved.is_meta and (self.is_meta or not _equal(moved, self.data)):
             self.verified = False
             _fill_unset(moved)  # `to_empty` leaves bytes that could pass for a scale
         return moved
 
 
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(*(x.cpu().float() if x.dtype == FP8 else x.cpu() for x in (a, b)))
+
+
+_UNSET = {torch.uint8: NAN_BYTE, torch.int32: -1}
+
+
 def _fill_unset(data: torch.Tensor) -> torch.Tensor:
-    return data.fill_(NAN_BYTE if data.dtype == torch.uint8 else math.nan)
+    return data.fill_(_UNSET.get(data.dtype, math.nan))
 
 
 def check_finite(name: str, weight: torch.Tensor) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from glulam.graph.node import Node
+from glulam.quantization.packed import Packed
 
 
 def _by_columns(weight: torch.Tensor) -> torch.Tensor:
@@ -18,9 +19,12 @@ def _by_columns(weight: torch.Tensor) -> torch.Tensor:
 
 
 def for_single_tokens(linear: Node, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Decoding a weight takes many times as long as that product, so its result is kept."""
+    """Decoding a weight takes many times as long as that product, so its result is kept.
+
+    That of 4-bit codes is not, as it would take eight times their memory.
+    """
     format, weight = linear.attrs["weight_format"], linear.operands[1].attrs.get("value")
-    if weight is None or not weight.is_cpu:
+    if weight is None or not weight.is_cpu or isinstance(format, Packed):
         return function
     if format is None:
         with torch.inference_mode(weight.is_inference()):

@@ -63,7 +63,7 @@ def claim(layer: Any, names: dict[str, str], unclaimed: dict[str, Stored]) -> di
                 f"sizes and quantization ask for {list(shape[::order])}"
             )
         allowed = [*FLOATS] if parameter.dtype in FLOATS else [parameter.dtype]
-        if name == "weight" and scheme:
+        if name == "weight" and scheme and not scheme.is_packed:
             allowed.insert(0, scheme.weight.dtype)
         if stored.dtype not in allowed:
             raise CheckpointError(
@@ -73,6 +73,9 @@ def claim(layer: Any, names: dict[str, str], unclaimed: dict[str, Stored]) -> di
             )
         is_cast = allowed[0] in FLOATS and not isinstance(parameter, Scale)
         claimed[name] = replace(stored, cast_to=parameter.dtype) if is_cast else stored
+    spare = unclaimed.get(names.get("bias", "")) if scheme and scheme.is_packed else None
+    if spare and spare.dtype in FLOATS and not spare[:].any():  # GPTQ gave every linear a bias
+        del unclaimed[names["bias"]]
     return claimed
 
 
@@ -123,7 +126,7 @@ def _finish(layer: Any, names: dict[str, str]) -> None:
             try:
                 parameter.checked()
             except ArgumentError as error:
-                raise CheckpointError(f"{names[name]} must be finite and positive") from error
+                raise CheckpointError(f"{names[name]} must be {parameter.requirement}") from error
     if scheme_of(layer):
         try:
             layer.weight.adopt(layer.stored_tensors()["weight"])

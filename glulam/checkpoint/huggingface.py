@@ -67,9 +67,10 @@ class HuggingFaceCheckpoint:
         proj = stored.get(f"{paths['proj']}.weight")
         if proj is None or len(proj.shape) != 2:
             raise CheckpointError(f"the matrix {paths['proj']}.weight is missing")
+        per_byte = 2 if (scheme := schemes["proj"]) and scheme.is_packed else 1
         return MLPConfig(
             size_in(config, family.hidden_key) or proj.shape[0],
-            size_in(config, family.ffn_key) or proj.shape[1],
+            size_in(config, family.ffn_key) or proj.shape[1] * per_byte,
             self._hidden_act,
             flag_in(config, family.bias) if isinstance(family.bias, str) else family.bias,
             dtype or float_dtype(stored, config),

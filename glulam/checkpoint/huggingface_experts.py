@@ -100,7 +100,8 @@ class ExpertTensors:
 
     def __contains__(self, path: str) -> bool:
         """Whether the layer at `path` has a weight."""
-        return any(name.endswith((".weight", "_packed")) for name in self._layers.get(path, ()))
+        leaves = ".weight", "_packed", ".qweight", ".blocks"
+        return any(name.endswith(leaves) for name in self._layers.get(path, ()))
 
     def paths(self, ours: str) -> list[str]:
         """The checkpoint's paths for one of our layers; of the first expert, if they are apart."""

@@ -8,20 +8,29 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import torch
 
+from glulam import logger
 from glulam.checkpoint.assemble import claim
-from glulam.checkpoint.config import Config
+from glulam.checkpoint.config import Config, section
 from glulam.checkpoint.files import Files
-from glulam.checkpoint.quantized import MODELOPT_CONFIG, Quantization, modelopt, quantization_of
+from glulam.checkpoint.packings import GPTQ
+from glulam.checkpoint.quantized import (
+    GPTQ_CONFIG,
+    MODELOPT_CONFIG,
+    Quantization,
+    modelopt,
+    quantization_of,
+)
 from glulam.checkpoint.recoded import as_scale, unpacked
 from glulam.checkpoint.tensors import Stored, Tensors
 from glulam.dtypes import DTYPES, FLOATS
 from glulam.errors import CheckpointError
 from glulam.layers.linear import ColumnLinear
-from glulam.layers.sharded import INPUT_SCALE, WEIGHT_SCALE
+from glulam.layers.sharded import INPUT_SCALE, PRE_QUANT_SCALE, WEIGHT_SCALE
 from glulam.layers.weights import Stacked
 from glulam.models.config import by_row
 from glulam.quantization.formats import Quantized, with_row_scales
@@ -41,10 +50,17 @@ class Linears:
     @classmethod
     def in_files(cls, files: Files, config: Config) -> Linears:
         quantization = quantization_of(config)  # which may refuse before any weight is fetched
-        tensors = Tensors(files)
+        tensors = Tensors(files, lambda: _gptq_file(files, config))
         unexplained = not quantization.targets and any("scale" in name for name in tensors)
         if unexplained and files.find(MODELOPT_CONFIG):
             quantization = modelopt(files.config(MODELOPT_CONFIG))
+        elif unexplained or quantization.packing in GPTQ.values():
+            quantization = quantization_of({"quantization_config": _gptq_settings(files, config)})
+        if quantization.has_fp4_inputs:
+            logger.warning(
+                "%s also quantizes inputs to FP4, and runs weight-only here: inputs stay floats",
+                files.name,
+            )
         return cls(tensors, quantization)
 
     def names(self, path: str) -> dict[str, str]:
@@ -60,20 +76,26 @@ class Linears:
             "sinks": present("sinks"),
             WEIGHT_SCALE: present(*self.quantization.scale_names),
             INPUT_SCALE: present(*self.quantization.input_scale_names),
-        }
+        } | {ours: present(x) for ours, x in self.quantization.leaves.items() if ours != "weight"}
 
     def has_scale(self, path: str) -> bool:
-        return self.names(path)[WEIGHT_SCALE] in self.tensors
+        """Whether it has a weight's scale, or packed codes that need one."""
+        packed = self.quantization.leaves.get("weight")
+        return self.names(path)[WEIGHT_SCALE] in self.tensors or f"{path}.{packed}" in self.tensors
 
     def find(self, path: str, transposed: bool, unclaimed: dict[str, Stored]) -> Scheme | None:
         """Put a linear's tensors into `unclaimed`, still unread, and give its scheme."""
         cls = "Conv1D" if transposed else "Linear"
         scheme = self.quantization.scheme(path, cls, self.has_scale(path))
+        packing = self.quantization.packing if scheme and scheme.is_packed else None
+        transposed = transposed and not (packing and packing.turns_weights)
         if scheme and transposed and scheme.name != "fp8":
             raise CheckpointError(f"{path} is stored [in, out], so its scales could lie either way")
         for name in filter(operator.methodcaller("startswith", f"{path}."), self.tensors):
             stored = self.tensors[name]
             unclaimed[name] = stored.t() if transposed and len(stored.shape) == 2 else stored
+        if scheme and packing:
+            return packing.adapt(scheme, path, unclaimed)
         return scheme and self._adapt(scheme, self.names(path), unclaimed)
 
     def claim(
@@ -87,7 +109,7 @@ class Linears:
         """The tensors and the scheme of the linears, of so many `rows`, that make up `layer`."""
         scheme, *others = (self.find(path, transposed, unclaimed) for path in paths)
         if any(other != scheme for other in others):
-            found = ", ".join(x.name if x else "floats" for x in (scheme, *others))
+            found = ", ".join(map(_described, (scheme, *others)))
             raise CheckpointError(f"{', '.join(paths)} need one scheme, but are in {found}")
         columns, kind = layer.whole_shape[1], (layer.bias is not None, layer.dtype, scheme)
         each = zip(paths, rows, strict=True)
@@ -112,6 +134,24 @@ class Linears:
                 scheme = SCHEMES["fp8_rowwise"]  # the weight has one scale, and each token its own
         stored[names[WEIGHT_SCALE]] = as_scale(scale, scheme.weight, weight.shape[0])
         return scheme
+
+
+def _gptq_settings(files: Files, config: Config) -> Config:
+    """They may be in the config, in a file of their own, or some in each."""
+    own = {"quant_method": "gptq"} | files.config(GPTQ_CONFIG) if files.find(GPTQ_CONFIG) else {}
+    return own | section(config, "quantization_config")
+
+
+def _gptq_file(files: Files, config: Config) -> str | None:
+    """auto-gptq's name for its file of weights."""
+    if (settings := _gptq_settings(files, config)).get("quant_method") != "gptq":
+        return None
+    usual = f"gptq_model-{settings.get('bits', 4)}bit-{settings.get('group_size', 128)}g"
+    return PurePath(f"{settings.get('model_file_base_name', usual)}.safetensors").name
+
+
+def _described(scheme: Scheme | None) -> str:
+    return "floats" if scheme is None else str(scheme) if scheme.is_packed else scheme.name
 
 
 @functools.lru_cache(16)
@@ -142,8 +182,13 @@ def stack(
     weights = [part["weight"] for part in parts]
     tensors: dict[str, Any] = {"weight": Stacked(weights)}
     small = {name: [part[name][:] for part in parts] for name in parts[0] if name != "weight"}
-    if "bias" in small:
-        tensors["bias"] = torch.cat(small["bias"])
+    for name in small.keys() & {"bias", "zero_points", "global_scale"}:
+        tensors[name] = torch.cat(small[name])
+    for name in small.keys() & {"group_index", PRE_QUANT_SCALE}:
+        tensors[name], *others = small[name]
+        if not all(map(tensors[name].equal, others)):
+            differing = ", ".join(part[name].name for part in parts)
+            raise CheckpointError(f"{differing} must be equal, as their linears become one")
     if INPUT_SCALE in small:
         tensors[INPUT_SCALE] = torch.stack(small[INPUT_SCALE]).amax(0)
     if scheme is None:

@@ -101,7 +101,7 @@ def _settings(layer: torch.nn.Module) -> Config:
         if key == "rotary_table":
             found[key] = value.key
         elif isinstance(value, Scheme):
-            found[key] = f"{value.name} ({value.weight})"
+            found[key] = str(value)
         elif isinstance(value, int | float | str | None) or key in _RECORDS:
             found[key] = value
     return found

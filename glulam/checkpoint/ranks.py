@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from glulam.checkpoint import smooth_quant
 from glulam.checkpoint.assemble import (
     claim,
     fill,
@@ -16,26 +17,22 @@ from glulam.checkpoint.assemble import (
     own_tensors,
     scheme_of,
 )
-from glulam.checkpoint.config import MOST_RANKS, Config, section, size_in
+from glulam.checkpoint.config import MOST_RANKS, Config, describing, section, size_in
 from glulam.checkpoint.files import Files
 from glulam.checkpoint.quantized import Quantization, patterns_in
 from glulam.checkpoint.tensors import Stored, read_header
 from glulam.dtypes import FP8
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.layers.sharded import WEIGHT_SCALE
+from glulam.layers.sharded import SMOOTHER, WEIGHT_SCALE
 from glulam.layers.weights import Stacked
 from glulam.mapping import Mapping
-from glulam.quantization.schemes import SCHEMES, Scheme
+from glulam.models.config import OUR_KEYS, QuantConfig
+from glulam.quantization.schemes import by_algo
 
 PRODUCER = "glulam"
 MODEL, MLPS, TOKENIZER = "model", "mlps", "tokenizer_files"
 """The keys that a whole model adds to the config's `producer`: its class, the settings of its MLPs
 if `load_mlp` can make those, and the files that were saved with it."""
-
-
-def algo_of(scheme: Scheme) -> str:
-    """A scheme's `quant_algo`. One that TensorRT-LLM lacks goes by its own name."""
-    return str(scheme.algo or scheme.name.upper())
 
 
 def is_ours(config: Config) -> bool:
@@ -61,21 +58,39 @@ def names_of(path: str, layer: torch.nn.Module, held: Collection[str] = ()) -> d
     return names
 
 
-def quantization_in(config: Config) -> Quantization:
-    settings = section(config, "quantization")
-    algo = settings.get("quant_algo") or "NO_QUANT"
+def algo_in(config: Config, ours: bool) -> Any:
+    """The `quant_algo` as which a checkpoint is read."""
+    algo: Any = section(config, "quantization").get("quant_algo") or "NO_QUANT"
+    return algo if ours or not isinstance(algo, str) else smooth_quant.BY_ROW.get(algo, algo)
+
+
+def quantization_in(config: Config, ours: bool) -> Quantization:
+    """What a config says of its linears. `ours` is whether `save_checkpoint` wrote it."""
+    settings, algo = section(config, "quantization"), algo_in(config, ours)
     if algo == "NO_QUANT":
         return Quantization()
-    known = {algo_of(scheme): name for name, scheme in reversed(SCHEMES.items())}
+    if not ours and str(algo).startswith(("W4A", "NVFP4")):
+        raise CheckpointError(
+            f"quant_algo is {algo!r}, whose codes TensorRT-LLM has laid out for its own kernels; "
+            "load the Hugging Face checkpoint that it was converted from"
+        )
+    known = by_algo()
     if not isinstance(algo, str) or algo not in known:
         raise CheckpointError(
             f"quant_algo is {algo!r}, which glulam does not read; "
             f"it reads {', '.join(reversed(known))}"
         )
+    keys = ["group_size", "has_zero_point", "pre_quant_scale"] * known[algo].is_packed
     for key in ("has_zero_point", "pre_quant_scale", "clamp_val"):
-        if settings.get(key):
+        if settings.get(key) and key not in keys:
             raise CheckpointError(f"{key} is {settings[key]}, which glulam does not implement")
-    return Quantization([("*", known[algo])], patterns_in(settings, "exclude_modules"))
+    joined, options = patterns_in(settings, OUR_KEYS[0]), section(settings, OUR_KEYS[1])
+    with describing("quantization"):
+        given = {key: settings[key] for key in keys if key in settings}
+        named = QuantConfig(algo, row_scale_modules=joined, module_options=options, **given)
+        schemes = {path: named.scheme_of(path) for path in (*joined, *options, "*")}
+    targets = [(path, scheme) for path, scheme in schemes.items() if scheme]
+    return Quantization(targets, patterns_in(settings, "exclude_modules"))
 
 
 class RankFiles:
@@ -91,6 +106,7 @@ class RankFiles:
         self._ep_size = (self.is_ours and size_in(sizes, "moe_ep_size", MOST_RANKS)) or 1
         if self.tp_size % self._ep_size:
             raise CheckpointError(f"moe_ep_size must divide tp_size, not be as in {sizes}")
+        self._is_smoothed = not self.is_ours and "_SQ_" in str(algo_in(config, ours=False))
         self._headers: dict[int, dict[str, Stored]] = {}
 
     def mapping(self, rank: int = 0) -> Mapping:
@@ -99,8 +115,14 @@ class RankFiles:
 
     def header(self, stage: int, rank: int) -> dict[str, Stored]:
         if (file := stage * self.tp_size + rank) not in self._headers:
-            self._headers[file] = read_header(self._files.path(rank_file(file)))
+            header = read_header(self._files.path(rank_file(file)))
+            self._headers[file] = smooth_quant.in_our_form(header) if self._is_smoothed else header
         return self._headers[file]
+
+    def smoothed(self, names: Collection[str]) -> list[str]:
+        """The linears among these tensors that have a `smoother`, which no config tells."""
+        paths = [name.removesuffix(f".{SMOOTHER}") for name in names if name.endswith(SMOOTHER)]
+        return paths if self._is_smoothed else []
 
     def layers_of(self, stage: int, layers: int) -> Sequence[int]:
         """The layers that a stage holds. Its files number them from 0."""

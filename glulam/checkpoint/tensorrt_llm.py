@@ -10,7 +10,6 @@ from glulam.checkpoint.assemble import fill, holders, is_divisible
 from glulam.checkpoint.config import MOST_LAYERS, Config, describing, flag_in, section, size_in
 from glulam.checkpoint.families import refuse_strangers
 from glulam.checkpoint.files import Files
-from glulam.checkpoint.quantized import patterns_in
 from glulam.checkpoint.ranks import (
     MLPS,
     MODEL,
@@ -27,7 +26,6 @@ from glulam.functional.registry import ACT2FN, is_gated_activation
 from glulam.layers.mlp import MLPConfig
 from glulam.layers.moe import Block, BlockConfig, MoeConfig
 from glulam.mapping import Mapping
-from glulam.models.config import by_row
 
 OPTIONS = "mlp_options"
 """Our own key in the config, for the keywords of an MLP that are in `_OPTION_KEYS`."""
@@ -66,7 +64,7 @@ class TensorRTLLMCheckpoint:
                 f"it has {', '.join(sorted(ACT2FN))}"
             )
         self.layers = size_in(config, "num_hidden_layers", MOST_LAYERS) or 0
-        self._quantization = quantization_in(config)
+        self._quantization = quantization_in(config, self.is_ours)
         self._mapping = self._ranks.mapping()
 
     def read(self, layer: int, dtype: torch.dtype | None, mapping: Mapping | None) -> Block:
@@ -119,6 +117,8 @@ class TensorRTLLMCheckpoint:
             if leaves or name != "gate" or self._needs_gate():
                 has_scale = bool(leaves - {"weight", "bias"})
                 schemes[name] = self._quantization.scheme(f"{block}.{name}", "Linear", has_scale)
+        if (scheme := schemes["proj"]) and f"{block}.proj" in self._ranks.smoothed(stored):
+            schemes["proj"] = scheme.varied(smoother=True)
         options = _options(config)
         hidden_size = size_in(config, "hidden_size") or 0
         ffn_hidden_size = size_in(config, "intermediate_size") or 4 * hidden_size
@@ -136,13 +136,11 @@ class TensorRTLLMCheckpoint:
         self, block: str, stored: dict[str, Stored], dtype: torch.dtype | None
     ) -> BlockConfig:
         config = self._config | section(self._config, EXPERTS)
-        joined = patterns_in(section(config, "quantization"), "row_scale_modules")
         schemes = {}
         for name in ("fc", "proj", "shared_expert.fc", "shared_expert.proj"):
             path = f"{block}.{name}"
             has_scale = any(x.startswith(f"{path}.") and "scal" in x for x in stored)
-            scheme = self._quantization.scheme(path, "Linear", has_scale)
-            schemes[name] = by_row(scheme) if scheme and path in joined else scheme
+            schemes[name] = self._quantization.scheme(path, "Linear", has_scale)
         with describing("block of experts"):
             described = BlockConfig(
                 size_in(config, "hidden_size") or 0,

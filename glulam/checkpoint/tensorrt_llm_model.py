@@ -25,6 +25,7 @@ from glulam.checkpoint.files import Files
 from glulam.checkpoint.ranks import (
     MODEL,
     RankFiles,
+    algo_in,
     fill_from_ranks,
     is_our_model,
     is_ours,
@@ -118,7 +119,7 @@ class Reader:
         if is_ours(self._settings) and not is_our_model(self._settings):
             raise CheckpointError("it holds only MLPs; read one with load_mlp")
         self._ranks = ranks = RankFiles(files, self._settings)
-        self._quantization = quantization_in(self._settings)
+        self._quantization = quantization_in(self._settings, ranks.is_ours)
         self._layers = size_in(self._settings, "num_hidden_layers", MOST_LAYERS) or 0
         self._home = rank % ranks.tp_size if tp_size in (None, ranks.tp_size) else 0
         self._claimed: dict[int, dict[str, dict[str, Stored]]] = {}
@@ -164,8 +165,12 @@ class Reader:
             return {}
         scaled = any(re.match(r"lm_head\..*scal", name) for name in self._tensors(self._home))
         excluded = self._quantization.ignored + ["lm_head"] * (not scaled)
-        algo = section(self._settings, "quantization")["quant_algo"]
-        return {"quant_algo": algo, "exclude_modules": excluded}
+        smoothed = self._ranks.smoothed(self._tensors(self._home))
+        return {
+            "quant_algo": algo_in(self._settings, ours=False),
+            "exclude_modules": excluded,
+            "module_options": {path: {"smoother": True} for path in smoothed} or None,
+        }
 
     @property
     def _is_headless(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import overload
@@ -146,13 +146,16 @@ def read_header(path: Path) -> dict[str, Stored]:
 class Tensors(Mapping[str, Stored]):
     """A Hugging Face checkpoint's tensors. A file is fetched when one of its own is looked up."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, other_name: Callable[[], str | None] = lambda: None) -> None:
+        """`other_name` is asked for the one file of weights if there is none of a usual name."""
         self._files = files
         self._headers: dict[str, dict[str, Stored]] = {}
         if files.find(WEIGHTS):
             self._homes = dict.fromkeys(self._header(WEIGHTS), WEIGHTS)
         elif files.find(INDEX):
             self._homes = _weight_map(files)
+        elif (name := other_name()) and files.find(name):
+            self._homes = dict.fromkeys(self._header(name), name)
         else:
             raise files.missing(
                 f"{WEIGHTS} or {INDEX}",

@@ -14,14 +14,14 @@ from glulam._version import __version__
 from glulam.checkpoint.assemble import holders, is_linear, own_tensors
 from glulam.checkpoint.config import Config, parse_json, without_nulls
 from glulam.checkpoint.files import CONFIG, Files
-from glulam.checkpoint.ranks import PRODUCER, algo_of, names_of, rank_file
+from glulam.checkpoint.ranks import PRODUCER, names_of, rank_file
 from glulam.checkpoint.tensorrt_llm import EXPERTS, OPTIONS, TensorRTLLMCheckpoint, block_of
 from glulam.checkpoint.tensorrt_llm_model import Reader
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, CheckpointError, require
 from glulam.layers.moe import Block
+from glulam.models.config import OUR_KEYS, QuantConfig
 from glulam.models.pretrained import PretrainedModel
-from glulam.quantization.schemes import SCHEMES
 
 Part: TypeAlias = list[Block] | PretrainedModel
 """What one rank's file holds."""
@@ -114,17 +114,16 @@ def config_of(mlps: list[Block]) -> Config:
         raise ArgumentError(
             f"a checkpoint has one scheme, not {sorted(used)}; save the layers apart"
         )
-    excluded = [path for path, scheme in schemes.items() if used and scheme is None]
-    joined = [path for path, x in schemes.items() if x and x != SCHEMES.get(x.name, x)]
+    quantization = (QuantConfig.of(schemes) if used else QuantConfig()).to_dict()
+    keys = ["quant_algo", "exclude_modules", *(key for key in OUR_KEYS if key in quantization)]
+    if any(scheme.is_packed for scheme in used.values()):
+        keys += "group_size", "has_zero_point", "pre_quant_scale"
+    quantization["exclude_modules"] = quantization["exclude_modules"] or None
     return {
         "producer": producer(),
         **shared,
         "num_hidden_layers": len(mlps),
-        "quantization": {
-            "quant_algo": algo_of(*used.values()) if used else None,
-            "exclude_modules": excluded or None,
-            **({"row_scale_modules": joined} if joined else {}),
-        },
+        "quantization": {key: quantization[key] for key in keys},
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from glulam.errors import ArgumentError, unknown, whole_number
-from glulam.functional.products import parts_of
+from glulam.functional.products import other_parts, parts_of
 from glulam.functional.tensor import Value, apply
 from glulam.graph.ops.experts import SCORES
 from glulam.quantization.formats import Quantized
@@ -82,4 +82,5 @@ def grouped_linear(
     """
     (x, x_scale, x_format), (codes, scale, format) = parts_of(input), parts_of(weight)
     attrs = {"x_format": x_format, "weight_format": format, "dtype": dtype, "wide": wide}
-    return apply("grouped_linear", x, experts, shares, codes, bias, x_scale, scale, **attrs)
+    operands = x, experts, shares, codes, bias, x_scale, scale, *other_parts(weight)
+    return apply("grouped_linear", *operands, **attrs)

@@ -161,12 +161,15 @@ def product(
 ) -> Any:
     """`linear`, whose sums stay in float32 if it is `wide`."""
     x, x_scale, x_format = parts_of(input)
-    weight, weight_scale, weight_format = parts_of(weight)
+    codes, weight_scale, weight_format = parts_of(weight)
+    operands = x, codes, bias, x_scale, weight_scale, *other_parts(weight)
     attrs = {"x_format": x_format, "weight_format": weight_format, "dtype": dtype}
-    return apply(
-        "linear", x, weight, bias, x_scale, weight_scale, **attrs, **{"wide": True} if wide else {}
-    )
+    return apply("linear", *operands, **attrs, **{"wide": True} if wide else {})
 
 
 def parts_of(x: Value | Quantized[Any]) -> tuple[Value, Value | None, Format | None]:
     return (x.codes, x.scale, x.format) if isinstance(x, Quantized) else (x, None, None)
+
+
+def other_parts(x: Value | Quantized[Any]) -> tuple[Value, ...]:
+    return x.others if isinstance(x, Quantized) else ()

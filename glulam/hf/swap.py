@@ -87,7 +87,7 @@ def _quantized(
 ) -> Iterable[tuple[HostMLP, MLP]]:
     """Each host's layer in `scheme`, one at a time, after calibrating on the float model."""
     maxima, samples = _observed(model, hosts, wanted, scheme, calibration)
-    errors = Report(scheme.name, calibration is not None, report)
+    errors = Report(scheme, calibration is not None, report)
     for host, sample in errors.track(list(zip(hosts, samples, strict=True))):
         mlp = host.layer()
         own = {name: maxima[path] for name, path in host.paths.items() if path in maxima}

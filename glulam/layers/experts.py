@@ -152,6 +152,9 @@ class ExpertLinear(ShardedLinear):
         rank = self._tp_rank() // self._experts.ranks
         return x[..., : self._split.real_channels(rank)] if self._axis else x
 
+    def dequantized(self) -> torch.Tensor:
+        return torch.stack([linear.dequantized() for linear in self.experts()])
+
     def _encoded(self, format: Format) -> torch.Tensor:
         scales = self.weights_scaling_factor.checked()
         return torch.stack(list(map(format.encode, self.weight, scales)))
@@ -168,12 +171,16 @@ class ExpertLinear(ShardedLinear):
         if self.scheme is None:
             return grouped_linear(x, experts, shares, self.weight, bias, self.dtype, wide)
         weight, scale = self._quantized_for(x)
-        input, format = x, self.scheme.activation
+
+        def of_chosen(scales: Value) -> Any:
+            return take(scales, clip(experts, 0, len(self.weight) - 1), 0)
+
+        input = self._by_channel(x, lambda factors: of_chosen(factors[:, 0]))
+        format = self.scheme.activation
         if format and scale is not None:  # each expert has its own, so each needs its own codes
-            scale = take(scale, clip(experts, 0, len(self.weight) - 1), 0)
-            format = replace(format, rows=1)
-            if x.shape[-2] != experts.shape[-1]:
-                input = expand(x, [*experts.shape, self.in_features])
+            scale, format = of_chosen(scale), replace(format, rows=1)
+            if input.shape[-2] != experts.shape[-1]:
+                input = expand(input, [*experts.shape, self.in_features])
         codes = quantize_to(input, format, scale) if format else input
         y = grouped_linear(codes, experts, shares, weight, bias, self.dtype, wide)
         return without_gradient(y, x, "a quantized linear")

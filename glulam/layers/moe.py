@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import abc
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ from glulam.mapping import Mapping
 from glulam.module import Module
 from glulam.parameter import Float32Parameter
 from glulam.quantization.mode import QuantMode
-from glulam.quantization.schemes import SchemeLike, as_scheme
+from glulam.quantization.schemes import Scheme, SchemeLike, as_scheme
 
 __all__ = ["MOE", "MixtureOfExperts", "MoeConfig", "SharedMoE"]
 
@@ -89,10 +90,9 @@ class MixtureOfExperts(Module):
         glu_interleave_size: int | None = None,
     ) -> None:
         super().__init__()
-        refuse(
-            "4-bit experts", pre_quant_scale=pre_quant_scale, zero=zero, group_size=group_size + 1
-        )
-        refuse("4-bit experts", use_w4a8_awq=use_w4a8_awq, use_int8_weight=use_int8_weight)
+        refuse("4-bit weights with 8-bit inputs", use_w4a8_awq=use_w4a8_awq)
+        refuse("8-bit weights in groups", use_int8_weight=use_int8_weight)
+        scheme = _in_groups(as_scheme(quant_mode), group_size, zero, pre_quant_scale)
         refuse("routing that is given as an input", static_routing=static_routing)
         if not isinstance(moe_config, MoeConfig) or not moe_config.validate().num_experts:
             raise ArgumentError(f"expected a MoeConfig that has experts, not {moe_config!r}")
@@ -115,8 +115,8 @@ class MixtureOfExperts(Module):
         with torch.device("meta"):
             self.fc = ExpertLinear(self.num_experts, hidden_size, outputs.size, bias, dtype, 0)
             self.proj = ExpertLinear(self.num_experts, ffn_hidden_size, hidden_size, bias, dtype, 1)
-        self.fc.place_(mapping, outputs, as_scheme(quant_mode))
-        self.proj.place_(mapping, Split(self.ffn_hidden_size, 1, granule), as_scheme(quant_mode))
+        self.fc.place_(mapping, outputs, scheme)
+        self.proj.place_(mapping, Split(self.ffn_hidden_size, 1, granule), scheme)
         tie([self.fc, self.proj])
 
     @property
@@ -257,8 +257,9 @@ class SharedMoE(MOE):
         super().__init__(*sizes, mapping, bias, *common, router_bias=router_bias, **options)
         size = moe_config.shared_expert_intermediate_size
         size = whole_number("shared_expert_intermediate_size", size, MOST_FEATURES // 2)
-        common = dtype, self.tp_group if self.tp_size > 1 else None, self.tp_size, quant_mode
-        options.pop("use_all_reduce", None)
+        common = dtype, self.tp_group if self.tp_size > 1 else None, self.tp_size, self.fc.scheme
+        for name in ("use_all_reduce", "group_size", "zero", "pre_quant_scale"):
+            options.pop(name, None)
         self.shared_expert = MLP(
             hidden_size, size, hidden_act, False, *common, is_expert=True, **options
         )
@@ -322,6 +323,19 @@ class BlockConfig(MLPConfig):
         if mapping:
             block.divide_(mapping)
         return block
+
+
+def _in_groups(
+    scheme: Scheme | None, group_size: int, zero: bool, pre_quant_scale: bool
+) -> Scheme | None:
+    """TensorRT-LLM's arguments for 4-bit experts. Their defaults leave the scheme as it is."""
+    given = {"group_size": group_size != -1, "zero": zero, "pre_quant_scale": pre_quant_scale}
+    if scheme is None or not scheme.is_packed:
+        for name in filter(given.__getitem__, given):
+            raise ArgumentError(f"{name} is for 4-bit experts, which need a quant_mode of 4 bits")
+        return scheme
+    options = {"group_size": group_size, "zero_points": True, "pre_quant_scale": True}
+    return scheme.varied(**dict(itertools.compress(options.items(), given.values())))
 
 
 def _agreed(mapping: Mapping, tp_group: Group, tp_size: int) -> Mapping:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeAlias
@@ -15,17 +16,19 @@ from glulam.distributed.split import Split
 from glulam.dtypes import FLOATS, DTypeLike, as_float_dtype, dtype_name
 from glulam.errors import ArgumentError, whole_number
 from glulam.functional.collectives import as_group
-from glulam.functional.elementwise import cast
+from glulam.functional.elementwise import cast, pointwise
 from glulam.functional.products import product
 from glulam.functional.quantized import quantize_to
-from glulam.functional.tensor import Tensor, Value
+from glulam.functional.tensor import Tensor, Value, lift
 from glulam.graph.node import Node
 from glulam.graph.shapes import Spec
 from glulam.layers import weights
 from glulam.mapping import Mapping
 from glulam.module import Module
-from glulam.parameter import Parameter, QuantizedWeight, Scale, check_finite
+from glulam.parameter import PackedWeight, Parameter, QuantizedWeight, Scale, check_finite
 from glulam.quantization.formats import Format, Part, Quantized
+from glulam.quantization.packed import Packed
+from glulam.quantization.rounding import rounded
 from glulam.quantization.schemes import Scheme, SchemeLike, as_scheme
 
 Group: TypeAlias = Sequence[int] | None
@@ -33,16 +36,23 @@ Group: TypeAlias = Sequence[int] | None
 MOST_FEATURES, MOST_WEIGHTS = 2**24, 2**36
 
 WEIGHT_SCALE, INPUT_SCALE = "weights_scaling_factor", "activation_scaling_factor"
-_PARAMETERS = {"codes": "weight", "scale": WEIGHT_SCALE}
+PRE_QUANT_SCALE, SMOOTHER = "prequant_scaling_factor", "smoother"
+PARAMETERS = {"codes": "weight", "scale": WEIGHT_SCALE} | {
+    part: part for part in ("zero_points", "group_index", "global_scale")
+}
 """The parameter that holds each part of the weight's format."""
+
+_BY_CHANNEL = {PRE_QUANT_SCALE: operator.mul, SMOOTHER: operator.truediv}
+"""The parameters that have a number for each channel of the input, and what they do to it."""
 
 
 class ShardedLinear(Module):
     """A weight [out, in] whose axis `_axis` is divided among `tp_size` ranks.
 
     `in_features` and `out_features` are this rank's. A quantized layer adds
-    `weights_scaling_factor`, and in a static scheme `activation_scaling_factor`. `mapping` is the
-    rank whose part it holds, where `shard` or `load_mlp` made it, and otherwise None.
+    `weights_scaling_factor`, any other part of its format, and the scales that its scheme has for
+    the input. `mapping` is the rank whose part it holds, where `shard` or `load_mlp` made it, and
+    otherwise None.
     """
 
     _axis: ClassVar[int]
@@ -91,19 +101,31 @@ class ShardedLinear(Module):
         )
         shape = tuple(self._split.local_size if a == self._axis else self._whole[a] for a in (0, 1))
         (self.out_features, self.in_features), each = shape, self._leading
-        for name in ("bias", INPUT_SCALE, *_PARAMETERS.values()):
+        for name in ("bias", INPUT_SCALE, *_BY_CHANNEL, *PARAMETERS.values()):
             self._parameters.pop(name, None)
         if scheme is None:
             self.weight = Parameter(shape=(*each, *shape), dtype=self._dtype)
+        elif scheme.is_packed:
+            packed = scheme.weight.parts["codes"].shape(shape)
+            self.weight = PackedWeight(shape=(*each, *packed), dtype=scheme.weight.dtype)
         else:
             self.weight = QuantizedWeight.random((*each, *shape), self._dtype, scheme.weight.dtype)
         bias = Parameter(shape=(*each, shape[0]), dtype=self._dtype) if self._has_bias else None
         self.register_parameter("bias", bias)
+        if scheme:
+            self._allocate_scales(scheme.weight.bounds(self._whole[1]))
+            self.requires_grad_(False)
+
+    def _allocate_scales(self, bounds: dict[str, tuple[float, float]]) -> None:
+        """All are unset, except a smoother, which starts as ones."""
+        bounds = {PARAMETERS[part]: pair for part, pair in bounds.items()}
         for name, part in self._parts().items():
             if name not in self._parameters:
-                setattr(self, name, Scale.unset(name, (*each, *part.shape(shape)), part.dtype))
-        if scheme:
-            self.requires_grad_(False)
+                columns = self._whole[1] if part.undivided else self.in_features
+                shape = *self._leading, *part.shape((self.out_features, columns))
+                setattr(self, name, Scale.unset(name, shape, part.dtype, bounds.get(name)))
+        if SMOOTHER in self._parameters:
+            getattr(self, SMOOTHER).data.fill_(1)
 
     @property
     def _leading(self) -> tuple[int, ...]:
@@ -122,11 +144,15 @@ class ShardedLinear(Module):
         """How each parameter lies over the weight: on this rank, or `of_whole` layer."""
         format = self.scheme and (self.scheme.weight if of_whole else self._format)
         parts = format.parts if format else {"codes": Part.of(self._dtype, 1, 1)}
-        found = {_PARAMETERS[name]: part for name, part in parts.items()}
+        found = {PARAMETERS[name]: part for name, part in parts.items()}
         if self.bias is not None:
             found["bias"] = Part.of(self._dtype, 1, None)
         if self.scheme and self.scheme.static:
             found[INPUT_SCALE] = Part.of(torch.float32, None, None)
+        if self.scheme and self.scheme.pre_quant_scale:
+            found[PRE_QUANT_SCALE] = Part.for_each_column(torch.float32, 1)
+        if self.scheme and self.scheme.smoother and self._axis == 1:
+            found[SMOOTHER] = Part.for_each_column(torch.float32, 1)
         return found
 
     @property
@@ -160,8 +186,10 @@ class ShardedLinear(Module):
     def quantize_(self, scheme: Scheme, input_maximum: torch.Tensor | None) -> None:
         """Hold the weight as codes. A static scheme needs the largest magnitude of the inputs."""
         tensors = weights.gather(self)
-        tensors[WEIGHT_SCALE] = scheme.weight.scale_for(tensors["weight"])
-        tensors["weight"] = scheme.weight.encode(tensors["weight"], tensors[WEIGHT_SCALE])
+        ones = tensors["weight"].new_ones(1, self._whole[1], dtype=torch.float32)
+        parts = rounded(tensors["weight"], scheme.weight)
+        tensors |= {PARAMETERS[name]: x for name, x in parts.items()}
+        tensors |= dict.fromkeys(_BY_CHANNEL, ones)
         if scheme.activation and input_maximum is not None:
             tensors[INPUT_SCALE] = scheme.activation.scale_from(input_maximum)
         self._become(self._split, scheme, tensors, self._tp_rank())
@@ -198,6 +226,10 @@ class ShardedLinear(Module):
         They are only sliced, so they may still be in a file.
         """
         weights.take(self, tensors, rank)
+        if isinstance(format := self._format, Packed):
+            parts = {name: getattr(self, PARAMETERS[name]).data for name in format.parts}
+            real = self._split.real_channels(rank) if self._axis else self.in_features
+            format.clear_padding(parts, real)
 
     def join_ranks(self, ranks: Sequence[Any]) -> dict[str, Any]:
         """The whole layer's tensors, for `load_whole`, from those that each rank holds."""
@@ -208,6 +240,14 @@ class ShardedLinear(Module):
         found = {name: getattr(self, name) for name in self._parts()}
         found = {name: x.checked() if isinstance(x, Scale) else x for name, x in found.items()}
         return {name: x.detach() for name, x in (found | {"weight": self._codes()}).items()}
+
+    def dequantized(self) -> torch.Tensor:
+        """This rank's weight in float32, without the scales that a scheme has for the input."""
+        held = self.stored_tensors()
+        if self._format is None:
+            return held["weight"].float()
+        parts = (held[PARAMETERS[name]] for name in self._format.parts)
+        return self._format.decode(*parts)[:, : self.in_features]
 
     def _tp_rank(self) -> int:
         """This process's place in the layer's group, which must be live."""
@@ -250,24 +290,37 @@ class ShardedLinear(Module):
                     return product(*operands, bias, torch.float16, wide)
             return product(x, self.weight, bias, self.dtype, wide)
         (weight, scale), format = self._quantized_for(x), self.scheme.activation
-        input = quantize_to(x, format, scale) if format else x
+        input = self._by_channel(x, lambda factors: factors[0])
+        input = quantize_to(input, format, scale) if format else input
         return without_gradient(
             product(input, weight, bias, self.dtype, wide), x, "a quantized linear"
         )
+
+    def _by_channel(self, x: Value, arranged: Callable[[Any], Value]) -> Any:
+        """`x` after its scheme's number for each channel, which is `arranged` to broadcast."""
+        for name in filter(self._parameters.__contains__, _BY_CHANNEL):
+            factors = self._scale_for(x, name)
+            factors = lift(factors, x.network) if isinstance(x, Tensor) else factors
+            x = cast(pointwise(_BY_CHANNEL[name], x, arranged(factors)), x.dtype)
+        return x
+
+    def _scale_for(self, x: Value, name: str) -> Any:
+        """The parameter `name`, if there is one. A network reads it when the engine is built."""
+        scale: Any = self._parameters.get(name)
+        return scale if scale is None or isinstance(x, Tensor) else scale.checked()
 
     def _quantized_for(self, x: Value) -> tuple[Quantized[Any], Any]:
         """The weight, and a static scheme's scale for the input, as a call on `x` takes them."""
         codes: Value
         format: Any = self._format
-        scales: dict[str, Any] = {n: self._parameters.get(n) for n in (WEIGHT_SCALE, INPUT_SCALE)}
-        if isinstance(x, Tensor):  # the weight and its scale are read when the engine is built
+        scale, *others = (self._scale_for(x, PARAMETERS[name]) for name in [*format.parts][1:])
+        if isinstance(x, Tensor):  # the weight is read when the engine is built
             attrs = {"value": self.weight, "read": self._codes}
             spec = Spec(format.dtype, tuple(self.weight.shape))
             codes = Tensor._of(Node("constant", (), attrs, spec, x.network._path), x.network)
         else:
-            scales = {name: s if s is None else s.checked() for name, s in scales.items()}
             codes = self._codes()
-        return Quantized(codes, scales[WEIGHT_SCALE], format), scales[INPUT_SCALE]
+        return Quantized(codes, scale, format, tuple(others)), self._scale_for(x, INPUT_SCALE)
 
     def _check(self, x: Value) -> None:
         if not isinstance(x, Tensor | torch.Tensor):

@@ -20,8 +20,13 @@ _CHUNK = 1 << 19
 
 def _blocks(linear: ShardedLinear) -> dict[str, int]:
     """For each parameter that is divided, the channels that one of its elements covers."""
-    blocks = {name: part.block[linear._axis] for name, part in linear._parts().items()}
+    parts = linear._parts().items()
+    blocks = {n: x.block[linear._axis] for n, x in parts if not (linear._axis and x.undivided)}
     return {name: block for name, block in blocks.items() if block}
+
+
+def _is_packed(linear: ShardedLinear) -> bool:
+    return linear.scheme is not None and linear.scheme.is_packed
 
 
 def _spread_rows(linear: ShardedLinear) -> dict[str, int]:
@@ -37,7 +42,8 @@ def take(linear: ShardedLinear, whole: Mapping[str, Any], rank: int) -> None:
         source = whole[name]
         if name in spread:
             source = source[:].repeat_interleave(spread[name], 0)[: linear._split.size]
-        if name == "weight" and not isinstance(source, torch.Tensor):
+        # 4-bit codes are read at once: they are small, and a file may hold them column by column.
+        if name == "weight" and not isinstance(source, torch.Tensor) and not _is_packed(linear):
             mine = read_part(linear, source, rank, None if linear.scheme else linear.weight.dtype)
         elif name in blocks:
             mine = linear._split.take(source, linear._axis, rank, blocks[name], part.padding)
@@ -73,12 +79,13 @@ def read_part(layer: Any, source: Any, rank: int, dtype: torch.dtype | None) -> 
 
 
 def join(linear: ShardedLinear, ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The inverse of `take`. A weight that is still in the ranks' files stays there."""
+    """The inverse of `take`. A weight, or a large part of one, stays in the ranks' files."""
     whole: dict[str, Any] = {}
     blocks = _blocks(linear) if linear.tp_size > 1 else {}
+    large = _blocks(linear).keys() - {"bias"} if _is_packed(linear) else {"weight"}
     for name, first in ranks[0].items():
-        if name == "weight" and not isinstance(first, torch.Tensor):
-            whole[name] = Joined(linear, [rank[name] for rank in ranks])
+        if name in large and not isinstance(first, torch.Tensor):
+            whole[name] = Joined(linear, [rank[name] for rank in ranks], _blocks(linear)[name])
             continue
         parts = [rank[name][:] for rank in ranks]
         whole[name] = parts[0]
@@ -93,15 +100,20 @@ def join(linear: ShardedLinear, ranks: Sequence[Mapping[str, Any]]) -> dict[str,
 
 
 class Joined:
-    """A weight that is spread over the ranks' files, and is sliced as if it were whole."""
+    """A weight that is spread over the ranks' files, and is sliced as if it were whole.
 
-    def __init__(self, layer: Any, pieces: list[Any]) -> None:
+    It may also be a part of a weight, of which an element covers a `block` of the divided axis.
+    """
+
+    def __init__(self, layer: Any, pieces: list[Any], block: int = 1) -> None:
         split, self.shape = layer._split, layer.whole_shape
-        self._pieces, self._axis, self._local = pieces, layer._axis, split.local_size
-        places = torch.arange(split.ranks * split.local_size, device="cpu")
-        self._places = split.join(places.chunk(split.ranks), 0)
+        self._pieces, self._axis, self._local = pieces, layer._axis, -(-split.local_size // block)
+        places = torch.arange(split.ranks * self._local, device="cpu")
+        self._places = split.join(places.chunk(split.ranks), 0, block)
 
-    def __getitem__(self, index: tuple[slice, slice]) -> torch.Tensor:
+    def __getitem__(self, index: tuple[slice, ...]) -> torch.Tensor:
+        index = *index, slice(None)
+
         def read(place: int, length: int) -> torch.Tensor:
             rank, start = divmod(place, self._local)
             cut = slice(start, start + length)
@@ -119,7 +131,8 @@ class Stacked:
         self._tops = [0, *itertools.accumulate(piece.shape[0] for piece in pieces)]
         self.shape = self._tops[-1], pieces[0].shape[1]
 
-    def __getitem__(self, index: tuple[slice, slice]) -> torch.Tensor:
+    def __getitem__(self, index: tuple[slice, ...]) -> torch.Tensor:
+        index = *index, slice(None)
         start, stop, _ = index[0].indices(self.shape[0])
         cuts = (slice(max(start - top, 0), max(stop - top, 0)) for top in self._tops)
         return torch.cat([x[cut, index[1]] for x, cut in zip(self._pieces, cuts, strict=False)])

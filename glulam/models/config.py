@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import json
+from collections import abc
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,10 +17,11 @@ from glulam.layers.arguments import refuse
 from glulam.layers.sharded import MOST_FEATURES
 from glulam.mapping import Mapping
 from glulam.quantization.mode import QuantAlgo, QuantMode
-from glulam.quantization.schemes import SCHEMES, Scheme, as_scheme
+from glulam.quantization.schemes import WHOLE_ROW, Scheme, algo_of, as_scheme, by_algo
 from glulam.safe_folder import CONFIG, PathLike
 
 MOST_LAYERS = 100_000
+OUR_KEYS = "row_scale_modules", "module_options"
 
 
 @dataclass
@@ -27,7 +29,8 @@ class QuantConfig:
     """`quant_algo` is a `QuantAlgo` or a scheme's name. `exclude_modules` stay in floats.
 
     `row_scale_modules` have a weight scale for each row, as they were joined from several linears.
-    `group_size`, `smoothquant_val` and `use_meta_recipe` mean nothing to the schemes that we have.
+    `group_size` and `has_zero_point` are for INT4. `module_options` has the `Scheme.options` of
+    each linear in which those differ. `smoothquant_val` and `use_meta_recipe` mean nothing here.
     """
 
     quant_algo: QuantAlgo | str | None = None
@@ -40,17 +43,59 @@ class QuantConfig:
     pre_quant_scale: bool = False
     exclude_modules: list[str] | None = None
     row_scale_modules: list[str] | None = None
+    module_options: dict[str, dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         refuse("8-bit cache", kv_cache_quant_algo=self.kv_cache_quant_algo)
-        others = "clamp_val", "has_zero_point", "pre_quant_scale"
-        refuse("such scheme", **{name: getattr(self, name) for name in others})
+        refuse("such scheme", clamp_val=self.clamp_val)
+        for name in (name for name in ("has_zero_point", "pre_quant_scale") if getattr(self, name)):
+            if not (self.scheme and self.scheme.is_packed):
+                raise ArgumentError(f"{name} is for 4-bit weights, not for {self.quant_algo}")
+        options = self.module_options or {}
+        if not isinstance(options, dict) or not all(isinstance(x, dict) for x in options.values()):
+            raise ArgumentError(
+                f"module_options must have a dict for each path, not {options!r:.80}"
+            )
+
+    @classmethod
+    def of(cls, schemes: abc.Mapping[str, Scheme | None]) -> Self:
+        """For linears in these schemes, by path. The first that is not in floats names all."""
+        used = {path: scheme for path, scheme in schemes.items() if scheme}
+        first = next(iter(used.values()))
+        config = cls(algo_of(first), exclude_modules=[x for x in schemes if x not in used])
+        if first.is_packed:
+            config.group_size = first.weight.columns or WHOLE_ROW
+            config.has_zero_point = first.options.get("zero_points", False)
+            config.pre_quant_scale = first.pre_quant_scale
+        usual = config.scheme if algo_of(first) in by_algo() else first
+        assert usual
+        alike = {path: x for path, x in used.items() if x.name == usual.name}
+        joined = [path for path, x in alike.items() if x.weight.rows == 1 != usual.weight.rows]
+        options = {
+            path: {key: value for key, value in x.options.items() if value != usual.options[key]}
+            for path, x in alike.items()
+            if x.options != usual.options
+        }
+        config.row_scale_modules, config.module_options = joined or None, options or None
+        return config
 
     @property
     def scheme(self) -> Scheme | None:
         """In a checkpoint, a scheme that TensorRT-LLM lacks goes by its own name in capitals."""
-        own = {scheme.name.upper(): scheme for scheme in SCHEMES.values() if not scheme.algo}
-        return own.get(str(self.quant_algo)) or as_scheme(self.quant_algo)
+        scheme = by_algo().get(str(self.quant_algo)) or as_scheme(self.quant_algo)
+        if scheme is None or not scheme.is_packed:
+            return scheme
+        options: dict[str, Any] = {"zero_points": True} if self.has_zero_point else {}
+        if "group_size" in scheme.options and scheme.weight.columns:
+            options["group_size"] = self.group_size
+        return scheme.varied(pre_quant_scale=self.pre_quant_scale, **options)
+
+    def scheme_of(self, path: str) -> Scheme | None:
+        """That of the linear at `path`, unless it is excluded."""
+        if (scheme := self.scheme) is None:
+            return None
+        scheme = scheme.varied(**(self.module_options or {}).get(path, {}))
+        return by_row(scheme) if path in (self.row_scale_modules or ()) else scheme
 
     @property
     def quant_mode(self) -> QuantMode:
@@ -63,9 +108,9 @@ class QuantConfig:
         return cls(**config)
 
     def to_dict(self) -> dict[str, Any]:
-        """Our own key is there only if it is set, since TensorRT-LLM would refuse it."""
+        """Our own keys are there only if they are set, since TensorRT-LLM would refuse them."""
         settings = dataclasses.asdict(self)
-        return {key: x for key, x in settings.items() if x or key != "row_scale_modules"}
+        return {key: x for key, x in settings.items() if x or key not in OUR_KEYS}
 
 
 def by_row(scheme: Scheme) -> Scheme:

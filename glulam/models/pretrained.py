@@ -17,7 +17,7 @@ from glulam.layers.arguments import refuse
 from glulam.layers.channels import realign
 from glulam.layers.sharded import WEIGHT_SCALE
 from glulam.mapping import Mapping
-from glulam.models.config import PretrainedConfig, QuantConfig, by_row
+from glulam.models.config import PretrainedConfig, QuantConfig
 from glulam.module import Module
 from glulam.safe_folder import PathLike
 from glulam.transforms.quantize import matches
@@ -65,8 +65,7 @@ class PretrainedModel(Module, metaclass=_Completed):
         for path, linear in self._linears().items():
             left = self.kept_in_floats if excluded is None else excluded
             if scheme and not linear.scheme and not any(matches(path, x) for x in left):
-                joined = path in (quantization.row_scale_modules or ())
-                linear.allocate_(by_row(scheme) if joined else scheme)
+                linear.allocate_(quantization.scheme_of(path))
         realign(self)
         whole: list[Any] = [
             x for x in self.modules() if hasattr(x, "sharding_dim") and x.tp_size == 1
@@ -105,17 +104,12 @@ class PretrainedModel(Module, metaclass=_Completed):
 
     def _quantization(self) -> QuantConfig:
         schemes = {path: linear.scheme for path, linear in self._linears().items()}
-        if not (first := next(filter(None, schemes.values()), None)):
+        if not any(schemes.values()):
             return self.config.quantization
-        named = QuantConfig(first.algo or first.name.upper())
-        usual = named.scheme if first.algo else first
-        joined = [path for path, x in schemes.items() if usual and usual != x == by_row(usual)]
-        return dataclasses.replace(
-            self.config.quantization,
-            quant_algo=named.quant_algo,
-            exclude_modules=[path for path, scheme in schemes.items() if not scheme],
-            row_scale_modules=joined or None,
-        )
+        kept = {
+            x: getattr(self.config.quantization, x) for x in ("smoothquant_val", "use_meta_recipe")
+        }
+        return dataclasses.replace(QuantConfig.of(schemes), **kept)
 
     @classmethod
     def from_config(cls, config: PretrainedConfig) -> Self:

@@ -22,7 +22,8 @@ class Part:
     """One of the tensors that hold a matrix, with an entry for each block of `rows` x `columns`.
 
     None stands for a whole axis. Entries of fewer `bits` than `dtype` share an element along the
-    columns. `padding` is the entry for channels that only fill up a rank's share.
+    columns. `padding` is the entry for channels that only fill up a rank's share. A part that is
+    `undivided` has the entries of all the columns on every rank.
     """
 
     dtype: torch.dtype
@@ -30,11 +31,18 @@ class Part:
     rows: int | None
     columns: int | None
     padding: int = 0
+    undivided: bool = False
+    is_one_row: bool = False
 
     @staticmethod
     def of(dtype: torch.dtype, rows: int | None, columns: int | None, padding: int = 0) -> Part:
         """The part whose entries fill `dtype`."""
         return Part(dtype, 8 * dtype.itemsize, rows, columns, padding)
+
+    @staticmethod
+    def for_each_column(dtype: torch.dtype, padding: int) -> Part:
+        """The part of the shape [1, columns]."""
+        return replace(Part.of(dtype, None, 1, padding), is_one_row=True)
 
     @property
     def block(self) -> tuple[int | None, int | None]:
@@ -46,7 +54,7 @@ class Part:
         rows, columns = self.block
         across = 1 if columns is None else -(-shape[-1] // columns)
         if rows is None:
-            return (across,)
+            return (1, across) if self.is_one_row else (across,)
         if rows == 1:
             return (*shape[:-1], across)
         return (*shape[:-2], -(-shape[-2] // rows), across)
@@ -85,6 +93,10 @@ class Format:
         one = 127 if self.exponent_scale else 1
         scale = Part.of(self.scale_dtype, self.rows, self.columns, one)
         return {"codes": Part.of(self.dtype, 1, 1), "scale": scale}
+
+    def bounds(self, columns: int) -> dict[str, tuple[float, float]]:
+        """The least and the greatest entry of each part that is not simply a positive scale."""
+        return {}
 
     def scale_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
         """The shape of the scales for data of `shape`."""
@@ -138,8 +150,8 @@ class Format:
             scaled = scaled.round_().nan_to_num_(0.0)  # the scale carries the NaN
         return scaled.to(self.dtype)
 
-    def decode(self, codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        """The float32 values of `codes`."""
+    def decode(self, codes: torch.Tensor, scale: torch.Tensor, *others: Any) -> torch.Tensor:
+        """The float32 values of `codes`. `others` are any further `parts`, in their order."""
         return codes.float() * self._spread(scale, codes.shape)
 
 
@@ -154,6 +166,7 @@ FP8_PER_ROW = Format(FP8, rows=1)
 FP8_1X128 = Format(FP8, rows=1, columns=128)
 FP8_128X128 = Format(FP8, rows=128, columns=128)
 MXFP8 = Format(FP8, rows=1, columns=32, scale_dtype=torch.uint8)
+INT8_PER_TENSOR = Format(torch.int8)
 INT8_PER_ROW = Format(torch.int8, rows=1)
 
 T = TypeVar("T")
@@ -161,11 +174,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Quantized(Generic[T]):
-    """Codes with the scale and format that give them their values."""
+    """Codes with the scale and format that give them their values, and any further parts."""
 
     codes: T
     scale: T
     format: Format
+    others: tuple[T, ...] = ()
 
 
 def with_row_scales(matrix: Quantized[torch.Tensor]) -> Quantized[torch.Tensor]:
@@ -175,4 +189,4 @@ def with_row_scales(matrix: Quantized[torch.Tensor]) -> Quantized[torch.Tensor]:
         scale = scale.expand(rows, -1).contiguous()
     elif matrix.format.rows > 1:
         scale = scale.repeat_interleave(matrix.format.rows, 0)[:rows]
-    return Quantized(matrix.codes, scale, replace(matrix.format, rows=1))
+    return Quantized(matrix.codes, scale, replace(matrix.format, rows=1), matrix.others)

@@ -37,12 +37,15 @@ SAME_SCHEME = Error(0.05, 0.1)
 
 _QUANTIZING = {FP8: Error(0.12, 0.2), torch.int8: Error(0.06, 0.12)}
 _WEIGHTS_ONLY = Error(0.025, 0.06)
+_FOUR_BITS = Error(0.3, 0.5)
 
 
 def limit_for(dtype: torch.dtype, scheme: Scheme | None) -> Error:
     """How far a result in `dtype` and `scheme` may be from the exact float one."""
     if scheme is None:
         return ROUNDING[dtype]
+    if scheme.is_packed:
+        return _FOUR_BITS
     return _QUANTIZING[scheme.activation.dtype] if scheme.activation else _WEIGHTS_ONLY
 
 
@@ -70,7 +73,8 @@ def fault(actual: torch.Tensor, expected: torch.Tensor, limit: Error) -> str | N
     error = measure(actual, expected)
     difference, finite = _difference(actual, expected)
     gain = _gain(difference, finite)
-    scaled = abs(gain) > max(limit.rms / 4, 0.015)  # quantization noise would hide such a gain
+    # Quantization noise would hide such a gain. Coarse rounding has one, near its error squared.
+    scaled = abs(gain) > max(limit.rms / 4, 0.015, 2 * limit.rms**2)
     if error.within(limit) and not scaled:
         return None
     worst = tuple(map(int, torch.unravel_index(difference.abs().argmax(), actual.shape)))

@@ -11,11 +11,13 @@ import torch
 
 from glulam.errors import ArgumentError
 from glulam.layers.channels import realign
-from glulam.quantization.schemes import SCHEMES, Scheme, SchemeLike, as_scheme
+from glulam.quantization.schemes import SCHEMES, WHOLE_ROW, Scheme, SchemeLike, as_scheme
 from glulam.transforms.calibrate import Observer, calibrate, observer_of
 from glulam.transforms.copying import M, copied, layers_with
 from glulam.transforms.report import Report, layer_error
 from glulam.transforms.stock import with_our_linears
+
+GROUP_SIZES = 32, 64, 128, WHOLE_ROW
 
 
 def quantize_model(
@@ -26,6 +28,7 @@ def quantize_model(
     exclude: Iterable[str] = (),
     include: Iterable[str] = (),
     report: bool | None = None,
+    group_size: int | None = None,
 ) -> M:
     """A copy of `model` with every layer that has a `quantize_` method in `scheme`.
 
@@ -33,15 +36,22 @@ def quantize_model(
     scale from the largest magnitude that the layer is given. `exclude` names layers to leave,
     by parts of paths such as "layers.0" or "*.proj". A module may list some in `kept_in_floats`,
     as a decoder does its "lm_head", and `include` names those to quantize all the same. Each
-    layer's error is measured, on the batches if there are any, and one above 15% is a warning.
-    `report` turns the progress bar and the table of errors on or off; by default they show for
-    several layers on a terminal.
+    layer's error is measured, on the batches if there are any, and one above 15%, or 30% at four
+    bits, is a warning. `report` turns the progress bar and the table of errors on or off; by
+    default they show for several layers on a terminal. `group_size` is for "int4_weight_only": 32,
+    64, 128, or -1 for a whole row.
 
     In a model that has no linear of ours, each `nn.Linear` becomes a `ColumnLinear`.
     """
     chosen = as_scheme(scheme)
     if chosen is None:
         raise ArgumentError(f"{scheme!r} quantizes nothing; choose from {', '.join(SCHEMES)}")
+    if group_size is not None:
+        if "group_size" in chosen.options and group_size not in GROUP_SIZES:
+            raise ArgumentError(
+                f"group_size must be 32, 64, 128, or -1 for a whole row, not {group_size!r}"
+            )
+        chosen = chosen.varied(group_size=group_size)
     model = with_our_linears(model)
     layers = layers_with("quantize_", model, "quantize")
     wanted, kept = included(layers, exclude), _kept_in_floats(model)
@@ -52,7 +62,7 @@ def quantize_model(
             layers[path].check_quantizable(path or "the layer")
     blocks = {path: x for path, x in _blocks(model, layers).items() if x.keys() & wanted}
     maxima, samples = observe(model, blocks.values(), wanted, chosen, calibration)
-    errors = Report(chosen.name, calibration is not None, report)
+    errors = Report(chosen, calibration is not None, report)
     with copied(model) as result:
         for block, sample in errors.track(list(zip(blocks, samples, strict=True))):
             for path in filter(maxima.__contains__, blocks[block]):

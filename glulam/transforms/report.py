@@ -11,10 +11,11 @@ import torch
 from glulam import logger
 from glulam.distributed.job import launcher_rank
 from glulam.errors import require
+from glulam.quantization.schemes import Scheme
 
 T = TypeVar("T")
 
-WARN_ABOVE = 0.15
+WARN_ABOVE, WARN_ABOVE_AT_FOUR_BITS = 0.15, 0.3
 _RANDOM_TOKENS = 16
 
 
@@ -49,8 +50,9 @@ def layer_error(original: Any, quantized: Any, sample: torch.Tensor | None) -> f
 class Report:
     """Each layer's error. Unless `show` says, it is drawn only for several layers on a terminal."""
 
-    def __init__(self, scheme: str, calibrated: bool, show: bool | None) -> None:
-        self._scheme, self._show = scheme, show
+    def __init__(self, scheme: Scheme, calibrated: bool, show: bool | None) -> None:
+        self._scheme, self._show = scheme.name, show
+        self._usual = WARN_ABOVE_AT_FOUR_BITS if scheme.is_packed else WARN_ABOVE
         self._inputs = "calibration inputs" if calibrated else "random inputs"
         self._errors: dict[str, float] = {}
 
@@ -70,7 +72,7 @@ class Report:
         width = max(map(len, ["layer", *self._errors]))
         console.out(f"{'layer':{width}}  {self._scheme} error on {self._inputs}", style="bold")
         for name, error in self._errors.items():
-            style = None if error <= WARN_ABOVE else "yellow"
+            style = None if error <= self._usual else "yellow"
             console.out(f"{name:{width}}  {error:6.2%}", style=style, highlight=False)
 
     def add(self, name: str, error: float | None) -> None:
@@ -80,7 +82,7 @@ class Report:
         if launcher_rank():
             return
         found = f"{name} has an error of {error:.1%} in {self._scheme}, on {self._inputs}"
-        if error <= WARN_ABOVE:
+        if error <= self._usual:
             logger.info("%s", found)
         else:
             logger.warning("%s; exclude it, or choose a scheme with finer scales", found)

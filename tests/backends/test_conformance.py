@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import oracle
-from support.backends import DTYPES, GPU, engine_for, quantized, runs
+from support.backends import DTYPES, EIGHT_BIT, GPU, engine_for, quantized, runs
 from support.oracle import ACTIVATIONS, relative_error
 
 import glulam
@@ -23,7 +23,7 @@ def normal(*shape, dtype):
 
 def quantization_limit(dtype, scheme):
     """Against fake quantization, from which a rounded inner value may move to the next code."""
-    if scheme == "int8_weight_only":
+    if scheme.endswith("weight_only"):
         return {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}[dtype]
     return 0.015 if scheme == "int8" else 0.03
 
@@ -137,7 +137,7 @@ def test_tensorrt_builds_each_activation(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", EIGHT_BIT)
 def test_a_tensorrt_engine_holds_8_bit_weights(scheme, dtype):
     def size(ffn):
         mlp = quantized(

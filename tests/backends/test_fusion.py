@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.backends import GPU, HERE, quantized, runs
+from support.backends import EIGHT_BIT, GPU, HERE, quantized, runs
 from support.cases import assert_same
 from support.launches import Function, kernels_of
 from support.oracle import relative_error
@@ -12,7 +12,6 @@ from support.oracle import relative_error
 import glulam
 from glulam import functional as fn
 from glulam.layers import MLP, ColumnLinear, GatedMLP
-from glulam.quantization import SCHEMES
 from glulam.testing import assert_close
 
 ROW = torch.linspace(-1, 2, 48).half()
@@ -28,7 +27,7 @@ def built(function, x, *layers):
 
 @pytest.mark.parametrize(
     ("backend", "dtype", "scheme"),
-    on_triton(("float32", None), ("bfloat16", None), *(("float16", s) for s in (None, *SCHEMES))),
+    on_triton(("float32", None), ("bfloat16", None), *(("float16", s) for s in (None, *EIGHT_BIT))),
 )
 def test_a_residual_costs_no_kernel(backend, dtype, scheme, bias=True):
     hidden, ffn, counts = (1024, 2048, (1, 24, 100, 333, 2000)) if GPU else (32, 128, (1, 70))
@@ -150,7 +149,9 @@ def block(x, update, linear, norm_first):
 @pytest.mark.parametrize("norm_first", [False, True], ids=["layer", "rms"])
 @pytest.mark.parametrize(
     ("backend", "dtype", "scheme"),
-    on_triton(("float32", None), ("bfloat16", "int8"), *(("float16", s) for s in (None, *SCHEMES))),
+    on_triton(
+        ("float32", None), ("bfloat16", "int8"), *(("float16", s) for s in (None, *EIGHT_BIT))
+    ),
 )
 def test_a_residual_a_norm_and_a_quantization_are_one_kernel(backend, dtype, scheme, norm_first):
     x, update = (torch.randn(3, 5, 200).to(getattr(torch, dtype)) * size for size in (1, 30))

@@ -112,7 +112,7 @@ def test_a_whole_model_whose_attention_we_lack_points_to_accelerate(variant, tmp
         ({"num_experts_per_tok": "3"}, {}, "num_experts_per_tok"),
         ({"scoring_func": "softmax"}, {}, "scoring_func is 'softmax'"),
         ({"topk_method": "greedy"}, {}, "topk_method is 'greedy'"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, {}, "quant_method is 'mxfp4'"),
+        ({"quantization_config": {"quant_method": "quark"}}, {}, "quant_method is 'quark'"),
     ],
 )
 def test_what_is_refused(load, settings, tensors, message, tmp_path):

@@ -150,7 +150,8 @@ def test_a_quantized_packed_weight_is_divided_half_by_half(preset, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("preset", "message"), [("W4A16", "4-bit int"), ("W4A16_ASYM", "with zero points")]
+    ("preset", "message"),
+    [("W4A8", "4-bit int.*inputs: dynamic 8-bit"), ("W8A16", "8-bit int per group of 128")],
 )
 def test_compressed_tensors_that_are_refused(preset, message, tmp_path):
     compress(tmp_path, {preset: ["re:.*mlp.*proj"]})
@@ -235,7 +236,7 @@ def test_modelopts_mixed_precision(tmp_path):
     values = write_quantized(tmp_path, "modelopt")
     algos = {"gate_proj": "FP8", "up_proj": "FP8_PER_CHANNEL_PER_TOKEN"}
     layers = {f"{BLOCK}.{name}": {"quant_algo": algo} for name, algo in algos.items()}
-    layers["model.layers.1.mlp.up_proj"] = {"quant_algo": "NVFP4", "group_size": 16}
+    layers["model.layers.1.mlp.up_proj"] = {"quant_algo": "W4A8_AWQ", "group_size": 128}
     settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     edit_config(tmp_path, quantization_config=settings | {"quant_method": "modelopt"})
     gone = ["up_proj.input_scale", "down_proj.input_scale", "down_proj.weight_scale"]
@@ -245,7 +246,7 @@ def test_modelopts_mixed_precision(tmp_path):
     assert (mlp.fc.scheme.name, mlp.gate.scheme.name) == ("fp8", "fp8_rowwise")
     assert torch.equal(decoded(mlp.gate), values[f"{BLOCK}.up_proj"])
     assert torch.equal(mlp.proj.weight, values[f"{BLOCK}.down_proj"])
-    with pytest.raises(CheckpointError, match="up_proj has the quant_algo NVFP4"):
+    with pytest.raises(CheckpointError, match="up_proj has the quant_algo W4A8_AWQ"):
         load_mlp(tmp_path, 1)
 
 
@@ -282,8 +283,8 @@ def test_scales_that_are_refused(format, name, value, message, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "awq", "bits": 4}, "'awq' with 4-bit weights"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'NVFP4'"),
+        ({"quant_method": "hqq", "bits": 4}, "'hqq' with 4-bit weights"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "'NVFP4_SVD'"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"\[64, 64\]"),
         ({"quant_method": "fbgemm_fp8"}, "'fbgemm_fp8'"),
         (OTHERS["deepseek"][0] | {"activation_scheme": "static"}, "'static' with weight_block"),

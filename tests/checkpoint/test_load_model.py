@@ -146,7 +146,7 @@ def test_the_tokenizers_files_and_no_code(tmp_path):
         ({"num_key_value_heads": 3}, "num_kv_heads=3"),
         ({"head_dim": 15}, "pairs of channels"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         ({"hidden_size": 2**40}, "hidden_size is"),
         ({"num_attention_heads": 2**24, "num_key_value_heads": 1}, "at most 16,777,216"),

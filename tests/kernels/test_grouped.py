@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support.backends import GPU, HERE, quantized
+from support.backends import EIGHT_BIT, GPU, HERE, quantized
 from support.experts import block
 from support.launches import Function, kernels_of
 from support.sm90 import compile_launches
@@ -41,7 +41,7 @@ def test_each_tile_lists_the_pairs_of_one_expert_and_none_of_another_ranks(token
 
 
 @HERE
-@pytest.mark.parametrize("name", [name for name in SCHEMES if GPU or name != "mxfp8"])
+@pytest.mark.parametrize("name", [name for name in EIGHT_BIT if GPU or name != "mxfp8"])
 def test_each_expert_is_multiplied_by_its_own_scales(name):
     """The codes are inputs, so that nothing is rounded. The halves lie in different blocks."""
     scheme, depth = SCHEMES[name], 384 if GPU else 160
@@ -108,7 +108,7 @@ def test_the_kernels_of_a_block(tokens, scheme):
 
 def launch_every_scheme():
     grouped = Routing(score="sigmoid", corrected=True, groups=3, kept_groups=2, best_in_group=2)
-    for scheme, routing in zip((None, *SCHEMES), (Routing(), grouped) * 4, strict=False):
+    for scheme, routing in zip((None, *EIGHT_BIT), (Routing(), grouped) * 4, strict=False):
         moe = block(6, 2, 256, 256, routing=routing, dtype="bfloat16")
         x = torch.randn(200, 256).bfloat16()
         engine = glulam.build(quantized(moe, scheme, x), backend="triton")
@@ -123,5 +123,5 @@ def launch_every_scheme():
 def test_every_scheme_compiles_and_fits(sm, name, instruction, kilobytes):
     kernels = compile_launches(launch_every_scheme, sm=sm)
     products = [k for k in kernels if k["name"] == name and instruction in k["ptx"]]
-    assert len(products) == 2 * (len(SCHEMES) + 3)
+    assert len(products) == 2 * (len(EIGHT_BIT) + 3)
     assert max(kernel["shared"] for kernel in kernels) <= kilobytes * 1024

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 from support import oracle
-from support.backends import quantized
+from support.backends import EIGHT_BIT, quantized
 from support.launches import Function
 from support.oracle import relative_error
 from support.sm90 import compile_launches
@@ -53,7 +53,7 @@ def overwrites_operands_in_flight(ptx):
 
 
 def test_each_scheme_compiles_to_hoppers_matrix_instructions():
-    assert set(INSTRUCTIONS) == {None, *SCHEMES}
+    assert set(INSTRUCTIONS) == {None, *EIGHT_BIT}
     kernels = [k for k in compile_launches(launch_few_and_many_tokens) if "matmul" in k["name"]]
     wanted = [pattern for pattern in INSTRUCTIONS.values() for _ in range(4)]
     for kernel, pattern in zip(kernels, wanted, strict=True):
@@ -81,7 +81,7 @@ def test_a_residual_compiles_into_the_hopper_kernel():
 
 def launch_norms():
     x = torch.randn(4, 200).bfloat16()
-    for scheme in (None, *SCHEMES):
+    for scheme in (None, *EIGHT_BIT):
         module = Function(
             lambda x, f: f(fn.rms_norm(x + x * x, 200)), ColumnLinear(200, 16, dtype="bfloat16")
         )
@@ -106,7 +106,7 @@ def test_each_kernel_compiles_with_a_bool_operand():
 
 def test_a_norm_compiles_with_each_schemes_quantization():
     names = [kernel["name"] for kernel in compile_launches(launch_norms)]
-    assert names.count("_normalize") == 1 + len(SCHEMES)
+    assert names.count("_normalize") == 1 + len(EIGHT_BIT)
 
 
 def other_gpus_tile(problem, tokens, _, choose=tiles.choose_tile):
@@ -222,7 +222,7 @@ def test_every_hopper_tile_reads_further_operands(scheme, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+@pytest.mark.parametrize("scheme", [None, *EIGHT_BIT])
 def test_the_general_path_that_other_gpus_take(scheme, monkeypatch):
     monkeypatch.setattr(tiles, "choose_tile", other_gpus_tile)
     mlp, x = GatedMLP(1024, 1280, "silu", dtype="float16"), torch.randn(200, 1024).half()

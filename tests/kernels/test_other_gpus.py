@@ -5,19 +5,18 @@ import re
 import pytest
 import torch
 import triton
-from support.backends import HERE, engine_for, quantized
+from support.backends import EIGHT_BIT, HERE, engine_for, quantized
 from support.oracle import relative_error
 from support.sm90 import compile_launches
 
 import glulam
 from glulam.kernels import target
 from glulam.layers import ColumnLinear, GatedMLP
-from glulam.quantization import SCHEMES
 from glulam.runtime.storage.plan import load_program, serialize
 
 
 def launch_every_scheme():
-    for scheme in (None, *SCHEMES):
+    for scheme in (None, *EIGHT_BIT):
         mlp, x = GatedMLP(256, 256, "silu", dtype="bfloat16"), torch.randn(96, 256).bfloat16()
         layer = quantized(mlp, scheme, x)
         glulam.build(layer, backend="triton")(x[:1])
@@ -57,7 +56,7 @@ def pretend(capability, monkeypatch):
 @HERE
 @pytest.mark.parametrize(
     ("capability", "scheme"),
-    [((7, 5), "int8"), *(((8, 0), name) for name in SCHEMES if "fp8" in name)],
+    [((7, 5), "int8"), *(((8, 0), name) for name in EIGHT_BIT if "fp8" in name)],
     ids=str,
 )
 def test_torch_runs_what_a_gpu_lacks(capability, scheme, monkeypatch):

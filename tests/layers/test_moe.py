@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 from support import oracle
-from support.backends import GPU, HERE, can_run, engine_for, quantized, runs
+from support.backends import EIGHT_BIT, GPU, HERE, can_run, engine_for, quantized, runs
 from support.cases import assert_same
 from support.experts import block, choose, reference
 from support.oracle import relative_error
@@ -161,7 +161,7 @@ def test_a_token_of_nan_or_of_zeros_changes_no_other(backend, dtype, routing):
     assert relative_error(y[5:], moe(x)[5:]) < 1e-5
 
 
-@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+@pytest.mark.parametrize("scheme", [None, *EIGHT_BIT])
 def test_a_tensorrt_plan_keeps_the_codes_in_eight_bits(scheme, tmp_path):
     moe = block(8, 2, 768, 768, dtype="bfloat16", bias=False)
     moe = quantized(moe, scheme, torch.randn(256, 768, dtype=torch.bfloat16))
@@ -179,7 +179,7 @@ def test_what_tensorrt_is_given_computes_the_ops():
     floats = {"x_format": None, "weight_format": None, "dtype": torch.float32, "wide": False}
     for x in (torch.randn(3, 9, 1, 8), torch.randn(3, 9, 2, 8)):
         wanted = OPS["grouped_linear"].compute(x, experts, None, weight, None, None, None, **floats)
-        assert_same(products_in_turns(x, experts, lambda a, b: weight[a:b], 11), wanted)
+        assert_same(products_in_turns(x, experts, lambda x, a, b: x @ weight[a:b].mT, 11), wanted)
 
 
 def test_an_expert_that_calibration_missed_takes_the_widest_scale(caplog):

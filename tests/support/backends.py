@@ -4,10 +4,14 @@ import pytest
 import torch
 
 import glulam
+from glulam.quantization import SCHEMES
 
 GPU = torch.cuda.is_available()
 HERE = pytest.mark.gpu if GPU else lambda test: test
 """Marks a test that runs anywhere, and on the GPU if there is one."""
+
+EIGHT_BIT = [name for name, scheme in SCHEMES.items() if not scheme.is_packed]
+"""For tests of 8-bit kernels and plans."""
 
 DTYPES = ("float32", "float16", "bfloat16")
 

@@ -1,6 +1,7 @@
 """Small transformers models with random weights, and checkpoint folders to edit."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -84,10 +85,16 @@ def compress_and_save(model, folder, groups, ignore=(), format=None, **options):
         rows, columns = linear.weight_scale.view(len(linear.weight_scale), -1).shape
         tiles = linear.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
         arguments = linear.quantization_scheme.weights
-        scale, _ = utils.calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments)
+        bounds, overall = (tiles.amin((1, 3)), tiles.amax((1, 3))), None
+        if hasattr(linear, "weight_global_scale"):
+            overall = utils.generate_gparam(*linear.weight.data.float().aminmax())
+            linear.weight_global_scale.data.copy_(overall)
+        scale, zero = utils.calculate_qparams(*bounds, arguments, overall)
+        if not arguments.symmetric:
+            linear.weight_zero_point.data.copy_(zero)
         linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
-        if hasattr(linear, "input_scale"):
-            linear.input_scale.data.fill_(0.25)
+        for name in filter(partial(hasattr, linear), ("input_scale", "input_global_scale")):
+            getattr(linear, name).data.fill_(0.25)
     compressor = package.ModelCompressor.from_pretrained_model(model, quantization_format=format)
     compressor.compress_model(model)
     model.save_pretrained(folder, **options)
@@ -123,7 +130,7 @@ def from_hub(load, *args, **kwargs):
 
 def decoded(linear):
     """The values that a quantized linear's codes stand for."""
-    return linear._format.decode(linear.weight, linear.weights_scaling_factor)
+    return linear.dequantized()
 
 
 def assert_same_layer(actual, expected):

@@ -81,10 +81,35 @@ def fake_quantize(x, scheme, block, scale=None):
     return (codes.double() * scale.double()).view(x.shape)
 
 
+E2M1 = torch.tensor([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+def unpacked(layer, columns):
+    """The weight of a 4-bit linear, from its parameters as the manual describes them."""
+    format, places = layer.scheme.weight, torch.arange(columns)
+    part = {name: getattr(layer, name, None) for name in ("zero_points", "global_scale")}
+    codes = layer.weight.cpu().long()[:, places // 2] >> 4 * (places % 2) & 15
+    groups = layer.group_index.cpu()[0] if format.ordered else places // (format.columns or columns)
+    scale = layer.weights_scaling_factor.cpu().double()[:, groups]
+    if layer.scheme.name == "int4_weight_only":
+        zero = 8 if part["zero_points"] is None else part["zero_points"].cpu()[:, groups]
+        return (codes - zero) * scale
+    if layer.scheme.name == "mxfp4_weight_only":
+        return E2M1[codes] * 2 ** (scale - 127)
+    power = -1 if format.global_divides else 1
+    return E2M1[codes] * scale * part["global_scale"].cpu().double() ** power
+
+
 def linear(layer, x, quantized=None):
-    """A float layer's result, or with fake quantization that of its `quantized` version."""
+    """A float layer's result, or with fake quantization that of its `quantized` version.
+
+    At four bits the codes are the quantized layer's own, since their clipping is searched for.
+    """
     weight, x = layer.weight.detach().double(), x.double()
-    if quantized is not None and quantized.scheme:
+    if quantized is not None and quantized.scheme and quantized.scheme.is_packed:
+        weight = unpacked(quantized, x.shape[-1]).to(x.device)
+        x = x * getattr(quantized, "prequant_scaling_factor", [1])[0]
+    elif quantized is not None and quantized.scheme:
         scheme = quantized.scheme.name
         weight_block, input_block = BLOCKS[scheme]
         weight = fake_quantize(weight, scheme, weight_block)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -37,7 +38,13 @@ class Layers:
     def trt_weights(self, data: torch.Tensor, dtype: Any = None) -> Any:
         """`data`, contiguous and on the CPU, as `trt.Weights`, which point at it."""
         dtype = api.str_dtype_to_trt(data.dtype) if dtype is None else dtype
-        return self.trt.Weights(dtype, data.data_ptr(), data.numel())
+        return self.trt.Weights(dtype, data.data_ptr(), math.prod(self.shape_of(data, dtype)))
+
+    def shape_of(self, data: torch.Tensor, dtype: Any = None) -> tuple[int, ...]:
+        """That of the constant that holds `data`, in which a byte may be two values of `dtype`."""
+        if getattr(dtype, "name", None) in ("INT4", "FP4"):
+            return *data.shape[:-1], 2 * data.shape[-1]
+        return tuple(data.shape)
 
     def constant(self, data: torch.Tensor) -> ITensor:
         self.weights.append(data)

@@ -19,10 +19,12 @@ from glulam.formula.tracing import Formula
 from glulam.graph.node import Node, ancestors
 from glulam.graph.shapes import unnamed
 from glulam.quantization.formats import Format
+from glulam.quantization.packed import Packed
 
 _LEFT_OUT = ("value", "read", "trt_tensor", "wide")
 _FIELDS = {
     Format: "Format dtype rows columns scale_dtype",
+    Packed: "Packed columns scale_dtype zero_points ordered global_divides",
     Formula: "Formula arity steps results",
     GateLayout: "Packing gate_first interleave",
 }

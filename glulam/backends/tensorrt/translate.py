@@ -147,7 +147,8 @@ class Translator:
                 data = data.clone()
             trt_weights = self.add.trt_weights(data, trt_dtype)
             self.weights[key] = Weight(node, shape, data, trt_weights)
-            self._constants[key] = self.add.output("add_constant", tuple(data.shape), trt_weights)
+            lengths = self.add.shape_of(data, trt_dtype)
+            self._constants[key] = self.add.output("add_constant", lengths, trt_weights)
         return self._constants[key]
 
     def lengths(self, shape: Sequence[Length]) -> ITensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,9 +25,14 @@ def gate_parts(graph: Graph, pointwise: Node) -> tuple[Node, Node] | None:
     return None
 
 
+def _weight_at(linear: Node) -> int:
+    """The weight's place among the inputs. The bias, the input's scale and other parts follow."""
+    return 1 if linear.op == "linear" else 3
+
+
 def _weight_nodes(linear: Node) -> tuple[Node | None, ...]:
-    *_, weight, bias, _, scale = linear.inputs
-    return weight, bias, scale
+    weight, bias, _, *parts = linear.inputs[_weight_at(linear) :]
+    return weight, bias, *parts
 
 
 def has_constant_weights(node: Node, *ops: str) -> bool:
@@ -34,9 +40,20 @@ def has_constant_weights(node: Node, *ops: str) -> bool:
     return is_linear and all(x is None or x.op == "constant" for x in _weight_nodes(node))
 
 
-def weights_of(linear: Node) -> list[Any]:
-    """The tensors of the weight, the bias and the weight's scale, or None for those it lacks."""
-    return [x and x.attrs["value"] for x in _weight_nodes(linear)]
+def weights_of(linear: Node) -> dict[str, Any]:
+    """The tensors of the "bias" and of the weight's parts, or None for those that it lacks."""
+    format = linear.attrs["weight_format"]
+    names = "codes", "bias", "scale", *[*format.parts if format else ()][2:]
+    values = (x and x.attrs["value"] for x in _weight_nodes(linear))
+    return dict(zip(names, values, strict=True))
+
+
+def with_weights(linear: Node, weights: Mapping[str, Any], format: Format | None, path: str) -> Node:
+    """The same linear with other tensors, which are named as by `weights_of`."""
+    codes, bias, *parts = (x if x is None else Node.constant(x, path) for x in weights.values())
+    at = _weight_at(linear)
+    inputs = *linear.inputs[:at], codes, bias, linear.inputs[at + 2], *parts
+    return Node.of(linear.op, inputs, {**linear.attrs, "weight_format": format}, path)
 
 
 def merge_gates(graph: Graph) -> Graph:
@@ -55,9 +72,7 @@ def merge_gates(graph: Graph) -> Graph:
                 return new
         elif pair := _twin_linears(graph, old):
             linears, layout = [copies[x] for x in pair], GATE_FIRST
-        if not pair or not all(
-            has_constant_weights(x, "linear", "grouped_linear") for x in linears
-        ):
+        if not pair or not _can_merge(linears):
             return new
         merged, layout = _interleaved(linears, layout)
         for x, gate in zip(pair, (True, False), strict=True):
@@ -78,6 +93,13 @@ def _twin_linears(graph: Graph, pointwise: Node) -> tuple[Node, Node] | None:
     return next(((a, b) for a, b in itertools.combinations(linears, 2) if key(a) == key(b)), None)
 
 
+def _can_merge(linears: list[Node]) -> bool:
+    if not all(has_constant_weights(x, "linear", "grouped_linear") for x in linears):
+        return False
+    first, *rest = (weights_of(linear).get("group_index") for linear in linears)
+    return first is None or all(map(first.equal, rest))
+
+
 def _interleaved(linears: list[Node], layout: GateLayout) -> tuple[Node, GateLayout]:
     """One linear for these, whose rows, one after another, are packed as `layout` says."""
     first, format = linears[0], linears[0].attrs["weight_format"]
@@ -89,26 +111,23 @@ def _interleaved(linears: list[Node], layout: GateLayout) -> tuple[Node, GateLay
     rows, axis = torch.arange(2 * channels), int(first.op == "grouped_linear")
     order = wanted.pack(layout.part(rows, gate=True), layout.part(rows, gate=False))
 
-    def gathered(values: list[torch.Tensor], index: torch.Tensor) -> Node:
+    def gathered(values: list[torch.Tensor], index: torch.Tensor) -> torch.Tensor:
         raw = values[0].dtype if values[0].itemsize > 1 else torch.uint8  # FP8 has no indexing
         merged = values[0].new_empty(resized(values[0].shape, axis, len(index)))
         places = index.argsort().to(merged.device).chunk(len(values))
         for value, place in zip(values, places, strict=True):
             merged.view(raw).movedim(axis, 0)[place] = value.view(raw).movedim(axis, 0)
-        return Node.constant(merged, first.path)
+        return merged
 
-    weights, biases, scales = map(list, zip(*map(weights_of, linears), strict=True))
-    scale = None
-    if in_blocks:
-        scale = gathered(scales, order[::128] // 128)
-    elif format is not None:
-        pairs = zip(weights, scales, strict=True)
-        scale = gathered([_row_scales(*pair, format) for pair in pairs], order)
+    each, merged = [weights_of(linear) for linear in linears], weights_of(first)
+    for name in (name for name in merged if merged[name] is not None and name != "group_index"):
+        values, is_scale = [weights[name] for weights in each], name == "scale"
+        if is_scale and not in_blocks:
+            values = [_row_scales(own["codes"], own["scale"], format) for own in each]
+        merged[name] = gathered(values, order[::128] // 128 if is_scale and in_blocks else order)
+    if format and not in_blocks:
         format = dataclasses.replace(format, rows=1)
-    bias = None if biases[0] is None else gathered(biases, order)
-    inputs = *first.inputs[:-4], gathered(weights, order), bias, first.inputs[-2], scale
-    path = ", ".join(linear.path for linear in linears)
-    return Node.of(first.op, inputs, {**first.attrs, "weight_format": format}, path), wanted
+    return with_weights(first, merged, format, ", ".join(x.path for x in linears)), wanted
 
 
 def _row_scales(codes: torch.Tensor, scale: torch.Tensor, format: Format) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from glulam.dtypes import FLOATS, working_dtype
+from glulam.graph.ops.products import SAMPLED
 from glulam.graph.ops.record import (
     OPS,
     Draw,
@@ -23,6 +24,7 @@ from glulam.graph.ops.record import (
 )
 from glulam.graph.shapes import Dim, Spec, may_equal
 from glulam.quantization.formats import FP8_PER_TENSOR, INT8_PER_ROW, Format
+from glulam.quantization.rounding import rounded
 
 SCORES = ("softmax", "sigmoid")
 
@@ -117,7 +119,7 @@ def _grouped_rule(
     bias: Spec | None,
     x_scale: Spec | None,
     weight_scale: Spec | None,
-    *,
+    *others: Spec,
     x_format: Format | None,
     weight_format: Format | None,
     dtype: torch.dtype,
@@ -125,7 +127,7 @@ def _grouped_rule(
 ) -> Spec:
     """A linear of `x` [..., 1 or k, in] for each of a token's distinct `experts` [..., k].
 
-    The weight, its scale and the bias have a first axis of experts. A number outside that axis is
+    The weight's parts and the bias have a first axis of experts. A number outside that axis is
     another rank's expert, and gives zeros. The result is [..., k, out], or with `shares` [..., k]
     the weighted sum of those, which stays in float32 if it is `wide`.
     """
@@ -134,12 +136,12 @@ def _grouped_rule(
     fits = fits and isinstance(experts.shape[-1], int) and x.shape[-2] in (1, experts.shape[-1])
     expect(fits, "expected [..., 1 or k, in], and int32 experts of [..., k]", x, experts)
     expect(shares in (None, (torch.float32, experts.shape)), "an expert has one share", shares)
-    stacked = [part for part in (weight, bias, weight_scale) if part]
+    stacked = [part for part in (weight, bias, weight_scale, *others) if part]
     alike = len({part.shape[:1] for part in stacked}) == 1 and (shares or not wide)
     expect(bool(alike), "the weights need one number of experts, and a wide sum shares", *stacked)
     formats = {"x_format": x_format, "weight_format": weight_format, "dtype": dtype}
     operands = x, _of_one(weight), _of_one(bias), x_scale, _of_one(weight_scale)
-    y: Any = OPS["linear"].rule(*operands, **formats)
+    y: Any = OPS["linear"].rule(*operands, *map(_of_one, others), **formats)
     leading = experts.shape[:-1] if shares else experts.shape
     return Spec(torch.float32 if wide else dtype, (*leading, y.shape[-1]))
 
@@ -152,7 +154,7 @@ def _grouped(
     bias: torch.Tensor | None,
     x_scale: torch.Tensor,
     weight_scale: torch.Tensor | None,
-    *,
+    *others: torch.Tensor,
     x_format: Format | None,
     weight_format: Format | None,
     dtype: torch.dtype,
@@ -164,11 +166,12 @@ def _grouped(
     y = x.new_zeros(*experts.shape, weight.shape[1], dtype=torch.float32 if wide else dtype)
 
     def product(rows: torch.Tensor, expert: int) -> Any:
-        own: Any = [part if part is None else part[expert] for part in (weight, bias, weight_scale)]
+        stacked = weight, bias, weight_scale, *others
+        own: Any = [part if part is None else part[expert] for part in stacked]
         formats = {"x_format": None, "weight_format": weight_format, "dtype": dtype, "wide": wide}
         late = wide and bias is not None  # a wide product of floats takes no bias
         sums = OPS["linear"].compute(
-            rows, own[0], None if late else own[1], None, own[2], **formats
+            rows, own[0], None if late else own[1], None, *own[2:], **formats
         )
         return (sums + own[1] if late else sums).to(y.dtype)
 
@@ -201,6 +204,11 @@ def _grouped_samples(draw: Draw) -> Iterator[Sample]:
         if format is INT8_PER_ROW:
             operands = format.encode(each, x_scale), experts, shares, codes, bias, x_scale, scales
             yield sample(*operands, **floats | {"x_format": format, "weight_format": format})
+    for packed in SAMPLED:
+        parts = zip(*(rounded(matrix, packed).values() for matrix in weight), strict=True)
+        codes, *rest = map(torch.stack, parts)
+        attrs = floats | {"weight_format": packed}
+        yield sample(each, experts, shares, codes, bias, None, *rest, **attrs)
 
 
 define(

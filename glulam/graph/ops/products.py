@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -20,8 +21,13 @@ from glulam.graph.ops.record import (
     last_two_axes,
     sample,
 )
-from glulam.graph.shapes import Spec, broadcast_shapes, may_equal
+from glulam.graph.shapes import Spec, broadcast_shapes, may_equal, names_in
 from glulam.quantization.formats import INT8_PER_ROW, Format
+from glulam.quantization.packed import NVFP4, Packed
+from glulam.quantization.rounding import rounded
+
+SAMPLED = Packed(columns=32, zero_points=True, ordered=True), NVFP4
+"""4-bit formats that between them have every part."""
 
 
 def _linear_rule(
@@ -30,25 +36,50 @@ def _linear_rule(
     bias: Spec | None,
     x_scale: Spec | None,
     weight_scale: Spec | None,
-    *,
+    *others: Spec,
     x_format: Format | None,
     weight_format: Format | None,
     dtype: torch.dtype,
     wide: bool = False,
 ) -> Spec:
-    """`dtype` is that of the float operands, and of the result unless that is `wide`."""
-    fits = len(weight.shape) == 2 and bool(x.shape) and may_equal(x.shape[-1], weight.shape[1])
+    """`dtype` is that of the float operands, and of the result unless that is `wide`.
+
+    `others` are the parts of the weight's format after its codes and its scale, in their order.
+    """
+    packed = isinstance(weight_format, Packed)
+    fits = len(weight.shape) == 2 and bool(x.shape)
+    fits = fits and (packed or may_equal(x.shape[-1], weight.shape[1]))
     expect(fits, "linear needs [..., in] and [out, in]", x, weight)
     expect(bias in (None, (dtype, weight.shape[:1])), "the bias must match the outputs", bias)
     expect(
         bool(weight_format) or not x_format, "a quantized input needs a quantized weight", weight
     )
-    for operand, scale, format in ((x, x_scale, x_format), (weight, weight_scale, weight_format)):
+    operands = [(x, x_scale, x_format)]
+    if isinstance(weight_format, Packed):
+        expect(not x_format, f"a weight in {weight_format} needs an input of floats", x)
+        _check_parts(x, weight_format, [weight, weight_scale, *others])
+    else:
+        expect(not others, "only a 4-bit weight has more parts than codes and a scale", *others)
+        operands.append((weight, weight_scale, weight_format))
+    for operand, scale, format in operands:
         wanted = format.dtype if format else dtype
         expect(operand.dtype == wanted, f"expected {dtype_name(wanted)}", operand)
         check_scale(operand, scale, format)
     expect(not (wide and bias), "a wide linear takes no bias", bias)
     return Spec(torch.float32 if wide else dtype, (*x.shape[:-1], weight.shape[0]))
+
+
+def _check_parts(x: Spec, format: Packed, given: list[Any]) -> None:
+    """A rank that has some columns of an ordered weight has the groups of all of them."""
+    parts, need = format.parts, f"a weight in {format} has {', '.join(format.parts)}"
+    fixed = all(part and len(part.shape) == 2 and not names_in(*part.shape) for part in given)
+    expect(fixed and len(given) == len(parts), f"{need}, each a matrix", *given)
+    expect(isinstance(x.shape[-1], int), "a 4-bit weight needs an input of a fixed width", x)
+    for (name, part), spec in zip(parts.items(), given, strict=True):
+        shape = given[1].shape if part.undivided else part.shape((given[0].shape[0], x.shape[-1]))
+        rows = given[0].shape[0] if part.rows else 1
+        wanted = Spec(part.dtype, (rows, max(shape[1], 1)))
+        expect(spec == wanted, f"for the input {x}, the {name} of {format} must be {wanted}", spec)
 
 
 def _linear(
@@ -57,7 +88,7 @@ def _linear(
     bias: torch.Tensor | None,
     x_scale: torch.Tensor,
     weight_scale: torch.Tensor,
-    *,
+    *others: torch.Tensor,
     x_format: Format | None,
     weight_format: Format | None,
     dtype: torch.dtype,
@@ -67,7 +98,9 @@ def _linear(
         return wide_product(x, weight) if wide else torch.nn.functional.linear(x, weight, bias)
     x = x_format.decode(x, x_scale) if x_format else x.float()
     with torch.autocast(x.device.type, enabled=False):
-        y = x @ weight_format.decode(weight, weight_scale).T
+        values = weight_format.decode(weight, weight_scale, *others)
+        has_spare = isinstance(weight_format, Packed) and x.shape[-1] == 2 * weight.shape[1] - 1
+        y = x @ (values[:, : x.shape[-1]] if has_spare else values).T
     return (y if bias is None else y + bias).to(torch.float32 if wide else dtype)
 
 
@@ -86,6 +119,10 @@ def _linear_samples(draw: Draw) -> Iterator[Sample]:
     yield sample(large, signs.to(codes.dtype), None, None, ones, **weight_only, wide=True)
     both = weight_only | {"x_format": format}
     yield sample(format.encode(x, x_scale), codes, draw(16), x_scale, scale, **both)
+    for packed in SAMPLED:
+        codes, scale, *others = rounded(draw(16, 75), packed).values()
+        attrs = floats | {"weight_format": packed}
+        yield sample(draw(N, 75), codes, draw(16), None, scale, *others, **attrs)
 
 
 def _matmul_rule(a: Spec, b: Spec) -> Spec:

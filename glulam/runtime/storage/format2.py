@@ -2,7 +2,7 @@
 
 Reading trusts nothing and runs no code from the data: each value must have the type that its place
 calls for, and each node must pass its op's rule again. It raises one of `MALFORMED`. The format may
-gain ops, and attributes that have defaults. Any other change makes a new format.
+gain ops, number formats, and attributes that have defaults. Any other change makes a new format.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from glulam.graph.shapes import (
     unnamed,
 )
 from glulam.quantization.formats import Format
+from glulam.quantization.packed import Packed
 from glulam.runtime.storage.checks import (
     MOST_AXES,
     MOST_NODES,
@@ -49,7 +50,16 @@ def read_shape(data: Any, least: int = 0) -> tuple[int, ...]:
     return tuple(integer(length, least) for length in data)
 
 
+_PACKED = "columns scale_dtype zero_points ordered global_divides"
+
+
 def _read_format(data: Any) -> Format:
+    if "zero_points" in typed(data, dict):
+        columns, scale_dtype, *flags = fields(data, _PACKED)
+        columns = columns if columns is None else integer(columns, 1)
+        return Packed(
+            torch.uint8, 1, columns, DTYPES[scale_dtype], *(typed(x, bool) for x in flags)
+        )
     dtype, *block, scale_dtype = fields(data, "dtype rows columns scale_dtype")
     rows, columns = (n if n is None else integer(n, 1) for n in block)
     format = Format(DTYPES[dtype], rows, columns, DTYPES[scale_dtype])
@@ -94,6 +104,7 @@ _CODECS: dict[Any, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     torch.dtype: (dtype_name, DTYPES.__getitem__),
     Dim: (_write_length, _read_length),
     Format: (_write_fields("dtype rows columns scale_dtype"), _read_format),
+    Packed: (_write_fields(_PACKED), _read_format),
     Formula: (_write_fields("arity steps results"), _read_formula),
     GateLayout: (_write_fields("gate_first interleave"), _read_layout),
     int: (int, partial(integer, least=-LONGEST_AXIS)),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from glulam.backends.tensorrt.layers import ITensor
+from glulam.backends.tensorrt.lowerings.packed import PackedWeight
 from glulam.backends.tensorrt.lowerings.quantized import in_blocks
 from glulam.backends.tensorrt.lowerings.table import lowering
 from glulam.backends.tensorrt.quantized import UNIT
@@ -19,11 +20,12 @@ from glulam.functional.elementwise import cast, clip, is_nan, where
 from glulam.functional.indexing import gather, take, topk
 from glulam.functional.lengths import arange
 from glulam.functional.products import matmul
-from glulam.functional.shapes import flatten, narrow, reshape, transpose, unsqueeze
+from glulam.functional.shapes import flatten, narrow, reshape, stack, transpose, unsqueeze
 from glulam.graph.node import Node
 from glulam.graph.ops.experts import LEAST_SUM, LOWEST
 from glulam.graph.shapes import Spec, unnamed
 from glulam.quantization.formats import Format, Quantized, with_row_scales
+from glulam.quantization.packed import Packed
 
 if TYPE_CHECKING:
     from glulam.backends.tensorrt.translate import Translator
@@ -83,7 +85,7 @@ def _grouped_linear(
     bias: Node | None,
     x_scale: Node,
     weight_scale: Node,
-    *,
+    *others: Node,
     x_format: Format | None,
     weight_format: Format | None,
     dtype: torch.dtype,
@@ -91,7 +93,10 @@ def _grouped_linear(
 ) -> ITensor:
     """A `wide` one is multiplied in units in which float16 sums cannot overflow."""
     add, (count, outputs, depth) = t.add, unnamed(weight.shape)
-    depth += -depth % math.lcm(*(f.columns or 1 for f in (x_format, weight_format) if f))
+    if isinstance(weight_format, Packed):
+        depth = unnamed(x.shape)[-1]
+    else:
+        depth += -depth % math.lcm(*(f.columns or 1 for f in (x_format, weight_format) if f))
 
     def recorded(tensor: ITensor, dtype: torch.dtype, *shape: Any) -> Any:
         return t.recorded(t.adopted(add.cast(tensor, dtype), Spec(dtype, shape)))
@@ -103,11 +108,21 @@ def _grouped_linear(
         values = _decoded(t, weight, weight_scale, weight_format, cut, depth, experts)
         return recorded(values, dtype, end - first, outputs, depth)
 
+    def products(rows: Any, first: int, end: int) -> Any:
+        if not isinstance(weight_format, Packed):
+            return matmul(rows, weights(first, end), transb=True)
+        sums = []  # one by one, as TensorRT keeps only a matrix packed
+        for expert in range(first, end):
+            own = t.translated(rows[(expert - first) % rows.shape[0]])
+            matrix = PackedWeight(t, [weight, weight_scale, *others], weight_format, dtype, expert)
+            sums.append(recorded(matrix.times(own), dtype, rows._read().shape[1], outputs))
+        return stack(sums)
+
     values, chosen = _values(t, x, x_scale, x_format, depth), t.recorded(experts)
     if wide:
         units = add.power_of_two_above(values)
         values = add.binary("DIV", add.cast(values, torch.float32), units)
-    y = products_in_turns(recorded(values, dtype, *x.shape[:-1], depth), chosen, weights, count)
+    y = products_in_turns(recorded(values, dtype, *x.shape[:-1], depth), chosen, products, count)
     if wide:
         y = y * recorded(units, torch.float32, *x.shape[:-1], 1)
     if bias:
@@ -118,8 +133,11 @@ def _grouped_linear(
     return t.translated(cast(y, node.dtype))
 
 
-def products_in_turns(x: Any, experts: Any, weights: Callable[[int, int], Any], count: int) -> Any:
-    """[..., k, out]. To bound scratch memory, the `weights(first, end)` of 2k run at a time."""
+def products_in_turns(x: Any, experts: Any, products: Callable[..., Any], count: int) -> Any:
+    """[..., k, out]. To bound scratch memory, 2k experts run at a time.
+
+    `products(rows, first, end)` multiplies [1 or end - first, tokens, in] by their weights.
+    """
     shape, top_k = list(experts.shape), experts.shape[-1]
     x, experts = _rows(x, 2), _rows(experts, 1)
     y: Any = 0
@@ -130,7 +148,7 @@ def products_in_turns(x: Any, experts: Any, weights: Callable[[int, int], Any], 
             meant = unsqueeze(experts, 1) == torch.arange(first, end, dtype=torch.int32)[:, None]
             slots = reductions.max(where(meant, torch.arange(top_k, dtype=torch.int32), 0), -1)
             rows = take(flatten(x, 0, 1), tokens * top_k + slots, 0)
-        sums = matmul(transpose(rows, 0, 1), weights(first, end), transb=True)
+        sums = products(transpose(rows, 0, 1), first, end)
         places = (clip(experts, first, end - 1) - first) * experts.shape[0] + tokens
         own = unsqueeze((experts >= first) & (experts < end), -1)
         y = where(own, take(flatten(sums, 0, 1), places, 0), y)

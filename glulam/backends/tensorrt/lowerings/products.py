@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING
 import torch
 
 from glulam.backends.tensorrt.layers import ITensor
+from glulam.backends.tensorrt.lowerings.packed import PackedWeight
 from glulam.backends.tensorrt.lowerings.quantized import dequantize, in_blocks, scalar
 from glulam.backends.tensorrt.lowerings.table import lowering
 from glulam.backends.tensorrt.quantized import UNIT
+from glulam.dtypes import as_dtype
 from glulam.errors import EngineError
 from glulam.graph.node import Node
 from glulam.graph.passes.fold import fold
 from glulam.graph.shapes import unnamed
 from glulam.quantization.formats import Format
+from glulam.quantization.packed import Packed
 
 if TYPE_CHECKING:
     from glulam.backends.tensorrt.translate import Translator
@@ -37,7 +40,7 @@ def _linear(
     bias: Node | None,
     x_scale: Node,
     weight_scale: Node,
-    *,
+    *others: Node,
     x_format: Format | None,
     weight_format: Format | None,
     dtype: torch.dtype,
@@ -48,8 +51,6 @@ def _linear(
     Casting its operands to float32 would make TensorRT store the weight in 32 bits.
     """
     add, units = t.add, None
-    if weight_format and dtype == torch.float16 and weight in t.fixed:
-        _check_range(node, weight, weight_scale, weight_format)
     source = t.tensor(x.operands[0] if in_blocks(x_format) else x)
     if x_format and not in_blocks(x_format):
         if wide or x_format.rows:  # the input's scale comes out of the sum
@@ -63,28 +64,38 @@ def _linear(
     else:
         a = source
     a = _rows(t, a)
-    if x_format and weight_format and in_blocks(x_format):
-        a, b = _blockwise(t, a, weight, weight_scale, x_format, weight_format, dtype)
-    elif weight_format:
-        if in_blocks(weight_format) or (weight_format.rows or 1) > 1:
-            raise EngineError(
-                f"{node.path}: on TensorRT a weight in blocks ({weight_format}) needs an input in "
-                'blocks too; use backend="triton"'
-            )
-        b = _weight(t, weight, weight_scale, weight_format, dtype)
+    if isinstance(weight_format, Packed):
+        y = PackedWeight(t, [weight, weight_scale, *others], weight_format, dtype).times(a)
     else:
-        b = t.tensor(weight)
-    how, outputs = add.trt.MatrixOperation, unnamed(node.shape)[-1]
-    y = add.output("add_matrix_multiply", a, how.NONE, b, how.TRANSPOSE)
-    if y.shape[-1] > outputs:
-        y = add.narrow(y, 1, 0, outputs)
+        y = _product(t, node, a, weight, weight_scale)
     if len(x.shape) != 2:
         y = add.reshape_to(y, t.lengths(node.shape))
     if units is not None:
         y = add.binary("PROD", add.cast(y, torch.float32), units)
     if bias is not None:
-        y = add.binary("SUM", y, t.tensor(bias) if units is None else t.float32(bias))
+        y = add.binary("SUM", y, add.cast(t.tensor(bias), as_dtype(y.dtype)))
     return add.cast(y, node.dtype)
+
+
+def _product(t: Translator, node: Node, a: ITensor, weight: Node, scale: Node) -> ITensor:
+    """The matrix `a` times the weight of the linear `node`, in floats or in 8 bits."""
+    x_format, format, dtype = (node.attrs[key] for key in ("x_format", "weight_format", "dtype"))
+    if format and dtype == torch.float16 and weight in t.fixed:
+        _check_range(node, weight, scale, format)
+    if format and in_blocks(x_format):
+        a, b = _blockwise(t, a, weight, scale, x_format, format, dtype)
+    elif format:
+        if in_blocks(format) or (format.rows or 1) > 1:
+            raise EngineError(
+                f"{node.path}: on TensorRT a weight in blocks ({format}) needs an input in "
+                'blocks too; use backend="triton"'
+            )
+        b = _weight(t, weight, scale, format, dtype)
+    else:
+        b = t.tensor(weight)
+    how, outputs = t.add.trt.MatrixOperation, unnamed(node.shape)[-1]
+    y = t.add.output("add_matrix_multiply", a, how.NONE, b, how.TRANSPOSE)
+    return t.add.narrow(y, 1, 0, outputs) if y.shape[-1] > outputs else y
 
 
 def _check_range(node: Node, codes: Node, scale: Node, format: Format) -> None:

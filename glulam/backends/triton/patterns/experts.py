@@ -57,7 +57,7 @@ def _matmul(tail: Tail) -> Matmul | None:
     if by_row not in PRODUCTS.get(x_format, ()):
         return None
     x, experts = linear.operands[:2]
-    count, rows, _ = weights_of(linear)[0].shape
+    count, rows, _ = weights_of(linear)["codes"].shape
     problem = replace(
         problem_of(tail),
         scale_rows=(format.rows or rows) if format else 0,

@@ -78,7 +78,7 @@ def _on_rounded(formula: Formula, dtype: torch.dtype) -> Formula:
 def problem_of(tail: Tail) -> Problem:
     """What the shapes and formats tell of a linear, plain or grouped."""
     linear = tail.source
-    x, (weight, *_) = linear.operands[0], weights_of(linear)
+    x, weight = linear.operands[0], weights_of(linear)["codes"]
     x_format, w_format = linear.attrs["x_format"], linear.attrs["weight_format"]
     rows, depth = weight.shape[-2:]
     block = (w_format and w_format.columns) or 0
@@ -98,7 +98,7 @@ def problem_of(tail: Tail) -> Problem:
 
 
 def _problem(tail: Tail, linear: Node) -> Problem:
-    problem, (weight, bias, w_scale) = problem_of(tail), weights_of(linear)
+    problem, (weight, bias, w_scale, *_) = problem_of(tail), weights_of(linear).values()
     if problem.scale_rows and not problem.block and _is_uniform(w_scale, tail.layout):
         problem = replace(problem, scale_rows=0)
     # A gate's two scales can be settled after the product, but only in bfloat16's range.
