@@ -1,9 +1,10 @@
 """Each scheme's rise in perplexity, beside that of plain fake quantization.
 
-    python benchmarks/perplexity.py [MODEL] [--tokens N]
+    python benchmarks/perplexity.py [MODEL] [--tokens N] [--only TEXT]
 
 MODEL is of the Llama or the Granite-MoE family. The fake quantization shares no code with glulam:
-it rounds the weights of transformers' own linears in place, and their inputs in a hook.
+it rounds the weights of transformers' own linears in place, and their inputs in a hook. Its scales
+come from each block's maximum, where glulam searches for the clipping of 4-bit groups.
 """
 
 import argparse
@@ -17,11 +18,14 @@ from glulam.cli.source import CALIBRATION_TOKENS
 from glulam.hf.pretrained import Pretrained
 from glulam.hf.quality import perplexity
 from glulam.hf.texts import calibration_text, checking_text
+from glulam.quantization import SCHEMES
 
 ALL = None
-FP8, INT8 = 448.0, 127.0
+FP8, INT8, INT4, FP4 = 448.0, 127.0, 7.0, 6.0
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 # The largest code, and the rows and columns that share a scale in a weight and in an input.
+# A number after a scheme is its group size.
 RECIPES = {
     "fp8": (FP8, (ALL, ALL), "calibrated"),
     "fp8_rowwise": (FP8, (1, ALL), (1, ALL)),
@@ -29,23 +33,33 @@ RECIPES = {
     "mxfp8": (FP8, (1, 32), (1, 32)),
     "int8": (INT8, (1, ALL), (1, ALL)),
     "int8_weight_only": (INT8, (1, ALL), None),
+    "int4_weight_only": (INT4, (1, 128), None),
+    "int4_weight_only, 64": (INT4, (1, 64), None),
+    "int4_weight_only, 32": (INT4, (1, 32), None),
+    "int4_weight_only, -1": (INT4, (1, ALL), None),
+    "nvfp4_weight_only": (FP4, (1, 16), None),
+    "mxfp4_weight_only": (FP4, (1, 32), None),
 }
 
 
 def rounded(x, scale, largest):
     codes = (x / scale).clamp(-largest, largest)
-    return (codes.round() if largest == INT8 else codes.to(torch.float8_e4m3fn).float()) * scale
+    if largest == FP4:
+        return E2M1[torch.bucketize(codes.abs(), (E2M1[1:] + E2M1[:-1]) / 2)] * codes.sign() * scale
+    return (codes.to(torch.float8_e4m3fn).float() if largest == FP8 else codes.round()) * scale
 
 
-def rounded_in_blocks(x, block, largest, power_of_two):
+def rounded_in_blocks(x, block, largest, scheme):
     matrix = x.reshape(-1, x.shape[-1])
     height, width = matrix.shape
     rows, columns = block[0] or height, block[1] or width
     padded = torch.nn.functional.pad(matrix, (0, -width % columns, 0, -height % rows))
     tiles = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     scale = tiles.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) / largest
-    if power_of_two:
+    if scheme.startswith("mx"):
         scale = scale.double().log2().ceil().exp2().float()
+    if scheme.startswith("nv"):
+        scale = rounded(scale, scale.max() / FP8, FP8).clamp(min=1e-30)
     return rounded(tiles, scale, largest).view_as(padded)[:height, :width].reshape(x.shape)
 
 
@@ -88,7 +102,7 @@ def fake_quantize(model, scheme, calibration):
         if input_block == "calibrated":
             maximum = maxima[linear] or max(maxima.values())  # an expert may have had no token
             return rounded(args[0], maximum / largest, largest)
-        return rounded_in_blocks(args[0], input_block, largest, scheme == "mxfp8")
+        return rounded_in_blocks(args[0], input_block, largest, scheme)
 
     if input_block == "calibrated":
         hooks = [linear.register_forward_pre_hook(watch) for linear in linears]
@@ -98,10 +112,16 @@ def fake_quantize(model, scheme, calibration):
             hook.remove()
     for linear in linears:
         weight = linear.weight
-        weight.copy_(rounded_in_blocks(weight, weight_block, largest, scheme == "mxfp8"))
+        weight.copy_(rounded_in_blocks(weight, weight_block, largest, scheme))
         if input_block:
             linear.register_forward_pre_hook(round_input)
     return model
+
+
+def with_glulam(model, recipe, calibration):
+    name, _, size = recipe.partition(", ")
+    scheme = SCHEMES[name].varied(group_size=int(size)) if size else name
+    return accelerate(model, scheme, calibration)
 
 
 @torch.no_grad()
@@ -109,6 +129,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--only", default="", help="a part of the schemes' names, such as fp4")
     options = parser.parse_args()
     source = Pretrained(options.model)
     batches = source.batches(checking_text().content, options.tokens)
@@ -125,10 +146,13 @@ def main():
     print(f"float32 perplexity: {base:.3f}\n")
     print("| Scheme | Perplexity | Rise | Rise with plain fake quantization |\n|---|---|---|---|")
     for scheme, recipe in RECIPES.items():
+        if options.only not in scheme:
+            continue
         needed = calibration if "calibrated" in recipe else None
-        ours, plain = (measured(each, scheme, needed) for each in (accelerate, fake_quantize))
+        ours, plain = (measured(each, scheme, needed) for each in (with_glulam, fake_quantize))
         rises = f"{ours / base - 1:+.2%} | {plain / base - 1:+.2%}"
-        print(f"| `{scheme}` | {ours:.3f} | {rises} |", flush=True)
+        name = "`" + scheme.replace(", ", "`, `group_size=") + "`"
+        print(f"| {name} | {ours:.3f} | {rises} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import quantizers
 from support.families import family_model, their_logits, token_ids
 from support.models import (
@@ -249,6 +249,20 @@ def test_gptq_with_settings_for_some_linears_and_others_in_floats(tmp_path):
     mlp = glulam.load_mlp(tmp_path)
     assert (mlp.fc.scheme.weight.columns, mlp.gate.scheme) == (32, None)
     assert str(mlp.proj.scheme.weight) == "int4 per row with zero points"
+
+
+def test_gptq_stores_gpt_2s_turned_weights_as_any_others(tmp_path):
+    folder, names = quantizers.FOLDER / "gptqmodel-v2", {"up_proj": "c_fc", "down_proj": "c_proj"}
+    tensors = {f"h.0.mlp.{name}.bias": torch.ones(n) for name, n in (("c_fc", 96), ("c_proj", 64))}
+    for key, x in load_file(folder / "model.safetensors").items():
+        if (name := key.split(".")[-2]) in names:
+            tensors[f"h.0.mlp.{names[name]}.{key.split('.')[-1]}"] = x
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_embd": 64}))
+    shutil.copy(folder / "quantize_config.json", tmp_path)
+    mlp, llama = glulam.load_mlp(tmp_path), glulam.load_mlp(folder)
+    assert torch.equal(mlp.fc.dequantized(), llama.gate.dequantized())
+    assert torch.equal(mlp.proj.dequantized(), llama.proj.dequantized())
 
 
 def test_an_order_that_was_never_set_is_the_plain_one(tmp_path):
