@@ -19,6 +19,7 @@ from glulam.functional.indexing import take
 from glulam.functional.quantized import quantize_to
 from glulam.functional.shapes import expand
 from glulam.functional.tensor import Value
+from glulam.layers.branch import AdaptableLinear
 from glulam.layers.linear import ColumnLinear, RowLinear
 from glulam.layers.sharded import ShardedLinear
 from glulam.mapping import Mapping
@@ -33,7 +34,7 @@ class Routed(NamedTuple):
     experts: Value
 
 
-class ExpertLinear(ShardedLinear):
+class ExpertLinear(AdaptableLinear):
     """Each parameter is that of a plain linear, with a first axis for this rank's experts.
 
     Quantizing and dividing are done by that plain linear, expert by expert. Where the experts do
@@ -183,7 +184,7 @@ class ExpertLinear(ShardedLinear):
                 input = expand(input, [*experts.shape, self.in_features])
         codes = quantize_to(input, format, scale) if format else input
         y = grouped_linear(codes, experts, shares, weight, bias, self.dtype, wide)
-        return without_gradient(y, x, "a quantized linear")
+        return without_gradient(self._adapted(y, x, wide, experts, shares), x, "a quantized linear")
 
     plain_forward = forward
 

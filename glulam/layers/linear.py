@@ -20,6 +20,7 @@ from glulam.functional.collectives import (
 )
 from glulam.functional.elementwise import cast, pointwise
 from glulam.functional.tensor import Value, apply
+from glulam.layers.branch import AdaptableLinear
 from glulam.layers.lora import refuse_lora
 from glulam.layers.sharded import Group, ShardedLinear
 from glulam.parameter import Parameter
@@ -28,7 +29,7 @@ from glulam.quantization.schemes import Scheme, SchemeLike
 __all__ = ["ColumnLinear", "Linear", "RowLinear"]
 
 
-class ColumnLinear(ShardedLinear):
+class ColumnLinear(AdaptableLinear):
     """Each rank holds some of the outputs and their bias.
 
     With `gather_output` the result is [..., out_features]; without, this rank's part of it.
@@ -93,7 +94,7 @@ class ColumnLinear(ShardedLinear):
 Linear = ColumnLinear
 
 
-class RowLinear(ShardedLinear):
+class RowLinear(AdaptableLinear):
     """Each rank holds some of the inputs. The products are summed, then the bias is added once.
 
     `instance_id` and `workspace` served TensorRT-LLM's own all-reduce; NCCL needs neither.
