@@ -12,6 +12,8 @@ from glulam.safe_folder import CONFIG
 
 T = TypeVar("T")
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 _PROBE_SECONDS = 10
 _PAUSES = (0.5, 1, 2)
 """The seconds before each new try, when the hub is busy or at fault."""
@@ -64,7 +66,7 @@ class Repository:
                     "name, and for a gated or private model run `hf auth login`"
                 ) from error
             raise HubUnreachableError(f"cannot fetch {name} ({error})") from error
-        if name == CONFIG:  # the other files are of its commit, even if the branch moves on
+        if name in (CONFIG, ADAPTER_CONFIG):  # the rest is of its commit, even if the branch moves
             self._revision, self._pinned = path.parent.name, True
         return path
 
