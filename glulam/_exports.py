@@ -17,6 +17,7 @@ from glulam._version import __version__
 from glulam.backends.tensorrt.api import str_dtype_to_trt
 from glulam.builder import BuildConfig, Builder, BuilderConfig, build
 from glulam.checkpoint import load_mlp, load_model, register_family, save_checkpoint
+from glulam.checkpoint.peft.adapter import apply_lora
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
 from glulam.distributed.watchdog import set_timeout
 from glulam.functional import Tensor, constant, register_activation
@@ -44,6 +45,7 @@ __all__ = [
     "Tensor",
     "__version__",
     "accelerate",
+    "apply_lora",
     "build",
     "constant",
     "default_net",

@@ -9,10 +9,12 @@ from typing import TypeVar
 import torch
 
 from glulam.checkpoint.config import MOST_RANKS, Config, as_size
-from glulam.checkpoint.files import Files, Location, reading
+from glulam.checkpoint.files import CONFIG, Files, Location, reading
+from glulam.checkpoint.hub import ADAPTER_CONFIG
 from glulam.checkpoint.huggingface import HuggingFaceCheckpoint
 from glulam.checkpoint.huggingface_model import read_files
 from glulam.checkpoint.in_memory import mlps_in, read_module
+from glulam.checkpoint.peft.adapter import Adapter
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.checkpoint.tensorrt_llm_model import Reader, read_decoder
 from glulam.dtypes import DTypeLike, as_float_dtype
@@ -24,6 +26,7 @@ from glulam.models.config import PretrainedConfig
 from glulam.models.llama import LLaMAForCausalLM
 from glulam.models.pretrained import PretrainedModel
 from glulam.runtime.storage.config import FORMAT as ENGINE_FORMAT
+from glulam.transforms.shard import divide
 
 M = TypeVar("M", bound=PretrainedModel)
 
@@ -34,21 +37,41 @@ def load_model(
     mapping: Mapping | None = None,
     *,
     revision: str | None = None,
+    adapter: Location | None = None,
 ) -> LLaMAForCausalLM:
     """The decoder in a hub id, a Hugging Face or TensorRT-LLM folder, or a transformers model.
 
     It keeps the checkpoint's float dtype unless given another, and a quantized checkpoint's codes
     and scales. With a `mapping`, only that rank's part is read. Files are read to the CPU, and a
-    transformers model's weights are copied on their device.
+    transformers model's weights are copied on their device. `adapter` is as in `apply_lora`.
     """
     kept = _checked(dtype, mapping)
     refuse("pipeline stages; use tp_size", pp_size=mapping is not None and mapping.has_pp())
+    if adapter is None:
+        return _read(model, kept, mapping, revision)
+    found = Adapter(adapter)
+    later = mapping if found.config.use_dora else None  # whose norms need whole rows
+    loaded = _read(model, kept, None if later else mapping, revision)
+    found.apply_(loaded)
+    if later:
+        divide(loaded, later)
+    return loaded
+
+
+def _read(
+    model: Location | torch.nn.Module,
+    dtype: torch.dtype | None,
+    mapping: Mapping | None,
+    revision: str | None,
+) -> LLaMAForCausalLM:
     if isinstance(model, torch.nn.Module):
         _refuse_revision(revision)
-        return read_module(model, kept, mapping)
+        return read_module(model, dtype, mapping)
     with reading(model, revision) as files:
+        if files.folder and files.find(ADAPTER_CONFIG) and not files.find(CONFIG):
+            raise CheckpointError("this is an adapter; name its model, and give this as adapter")
         read = read_decoder if _is_tensorrt_llm(files.config()) else read_files
-        return read(files, kept, mapping)
+        return read(files, dtype, mapping)
 
 
 def read_as(

@@ -53,6 +53,7 @@ def build(
         options.path("--checkpoint-dir", "--checkpoint_dir", help="The checkpoint, as an option."),
     ] = None,
     layer: options.Layer = None,
+    adapter: options.Adapter = None,
     quant: options.Quant = None,
     calibration: options.Calibration = None,
     tp: options.Ranks = None,
@@ -107,15 +108,19 @@ def build(
             raise ArgumentError("--calibration holds one MLP's inputs; a decoder takes a text")
         module = _decoder(
             model,
+            adapter,
             dtype,
             quant,
             builder.BuildConfig(max_batch_size=max_batch_size, max_seq_len=max_seq_len),
         )
         scheme = getattr(module.config.quantization.scheme, "name", None)
         name, facts = model, {"decoder": _describe_decoder(module.config, scheme)}
+        facts |= {"adapter": adapter} if adapter else {}
     else:
         if max_batch_size or max_seq_len:
             raise ArgumentError("--max-batch-size and --max-seq-len are for --layer all")
+        if adapter is not None:
+            raise ArgumentError("--adapter is for --layer all")
         source = Source(model, int(layer or 0), dtype)
         module = source.quantized(quant, calibration)
         name, scheme, facts = source.name, scheme_name(module), {"layer": describe(module)}
@@ -149,9 +154,15 @@ def build(
     )
 
 
-def _decoder(name: str, dtype: str | None, scheme: str | None, limits: builder.BuildConfig) -> Any:
+def _decoder(
+    name: str,
+    adapter: str | None,
+    dtype: str | None,
+    scheme: str | None,
+    limits: builder.BuildConfig,
+) -> Any:
     with output.working(f"Loading {name}"):
-        model = load_model(name, dtype)
+        model = load_model(name, dtype, adapter=adapter)
     capacity_of(model, limits)  # to refuse them before the long work
     with output.working(f"Quantizing to {scheme}"):
         return quantized(model, scheme, lambda: tokenizer_of(model))

@@ -31,6 +31,7 @@ def generate(
     model: options.ModelOrEngine,
     prompt: Annotated[str, typer.Argument(help="What to ask, or the text to continue.")],
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
+    adapter: options.Adapter = None,
     quant: options.Quant = None,
     tp: options.Ranks = None,
     dtype: options.DType = None,
@@ -58,7 +59,9 @@ def generate(
     )
     require("transformers", "a tokenizer", "'glulam[hf]'")
     if built := is_engine(Path(model)):
-        refuse_rebuilding(model, quant=quant, dtype=dtype, tensorrt_dir=tensorrt_dir)
+        refuse_rebuilding(
+            model, adapter=adapter, quant=quant, dtype=dtype, tensorrt_dir=tensorrt_dir
+        )
         ranks = _ranks_of_engine(model, tp, backend, max_seq_len)
     else:
         check_runs_here(backend)
@@ -67,7 +70,7 @@ def generate(
     try:
         if ranks > 1 and not has_other_ranks():
             if not built:
-                fetch(model, revision)
+                fetch(model, revision, adapter)
             repeat_on_ranks(ranks, context.obj, work)
             return
         with output.working(work):
@@ -75,10 +78,10 @@ def generate(
             if built:
                 llm = LLM(model, revision=revision)
             else:
-                part = sources.loaded(model, dtype, sources.this_rank(ranks), revision)
+                part = sources.loaded(model, dtype, sources.this_rank(ranks), revision, adapter)
                 llm = _build(part, quant, str(backend), limits, tensorrt_dir)
     except HubUnreachableError:
-        if not offline_fallback:
+        if not offline_fallback or adapter is not None:
             raise
         source = SeededSource(model, dtype)
         mlp, x = source.quantized(quant, None), source.inputs(checking_text(), 128, "")

@@ -93,6 +93,9 @@ Quant = Annotated[
         callback=_one_of("quantization scheme", SCHEMES),
     ),
 ]
+Adapter = Annotated[
+    str | None, path(help="A LoRA adapter for the whole model: a PEFT folder or a hub id.")
+]
 Ranks = Annotated[
     int | None,
     count("--tp", "--tp_size", most=MOST_RANKS, help="The number of tensor-parallel ranks."),

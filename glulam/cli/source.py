@@ -12,6 +12,7 @@ from glulam.builder.decoders import language_of
 from glulam.checkpoint.decoders import decoder_of
 from glulam.checkpoint.files import reading
 from glulam.checkpoint.load import load_mlp, open_checkpoint
+from glulam.checkpoint.peft.adapter import Adapter
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.checkpoint.tensors import Tensors
 from glulam.checkpoint.text import tokenizer_files
@@ -96,8 +97,11 @@ def saved_ranks(model: str) -> int | None:
     return checkpoint.tp_size if isinstance(checkpoint, TensorRTLLMCheckpoint) else None
 
 
-def fetch(model: str, revision: str | None) -> None:
+def fetch(model: str, revision: str | None, adapter: str | None = None) -> None:
     """Bring a hub id's files into the cache, so that ranks do not wait for them unseen."""
+    if adapter is not None:
+        with output.working(f"Fetching {adapter}"):
+            Adapter(adapter)
     with output.working(f"Fetching {model}"), reading(model, revision) as files:
         config = files.config()
         if not files.folder and "model_type" in config:

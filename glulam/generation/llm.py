@@ -30,6 +30,7 @@ from glulam.safe_folder import PathLike
 class LLM:
     """`model` is a hub id, a checkpoint's folder, a model of ours or of transformers, a decoder's
     engine, or an engine's folder. `tokenizer` is one, a hub id or a folder, in place of its own.
+    `adapter` is as in `apply_lora`, and is applied before `quantization`.
 
     The cache holds `max_batch_size` sequences of `max_seq_len` tokens. Under mpirun every rank runs
     the same program, and gets the same result.
@@ -47,6 +48,7 @@ class LLM:
         max_batch_size: int | None = None,
         max_seq_len: int | None = None,
         revision: str | None = None,
+        adapter: PathLike | None = None,
         build_config: BuildConfig | None = None,
         skip_tokenizer_init: bool = False,
         tokenizer_mode: str = "auto",
@@ -69,6 +71,7 @@ class LLM:
             asked: dict[str, Any] = {
                 "quantization": quantization,
                 "revision": revision,
+                "adapter": adapter,
                 "build_config": build_config,
             }
             asked |= (
@@ -81,7 +84,7 @@ class LLM:
             if fixed := [name for name, value in asked.items() if value is not None]:
                 raise ArgumentError(f"{engine!r} is built already; give {fixed[0]} to the build")
         else:
-            model = sources.loaded(model, dtype, sources.this_rank(ranks), revision)
+            model = sources.loaded(model, dtype, sources.this_rank(ranks), revision, adapter)
             self._language = decoders.language_of(model)
             engine = sources.engine_of(
                 model, quantization, lambda: self.tokenizer, backend, options

@@ -16,6 +16,8 @@ import torch
 from glulam.backends.room import check_room
 from glulam.builder import BuildConfig, build, decoders
 from glulam.checkpoint import load_model
+from glulam.checkpoint.files import Location
+from glulam.checkpoint.peft.adapter import apply_lora
 from glulam.distributed import mpi
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, ParallelError
@@ -56,14 +58,25 @@ def this_rank(tp_size: int) -> Mapping | None:
     return Mapping(ranks, mpi.mpi_rank(), tp_size=tp_size)
 
 
-def loaded(source: Any, dtype: DTypeLike, mapping: Mapping | None, revision: str | None) -> Any:
+def loaded(
+    source: Any,
+    dtype: DTypeLike,
+    mapping: Mapping | None,
+    revision: str | None,
+    adapter: Location | None = None,
+) -> Any:
     """A rank's part of a checkpoint, of transformers' model, or of one of ours, which is kept."""
     if not decoders.is_decoder(source):
-        return load_model(source, dtype, mapping, revision=revision)
+        return load_model(source, dtype, mapping, revision=revision, adapter=adapter)
     if revision is not None:
         raise ArgumentError("revision= is for a hub id, and this model is loaded already")
+    if adapter is not None:  # after a cast, so that it is merged in the dtype that will run
+        source = apply_lora(_cast(source, dtype), adapter)
     is_divided = mapping == replace(source.config.mapping, moe_ep_size=1)
-    model = shard(source, mapping) if mapping and not is_divided else source
+    return _cast(shard(source, mapping) if mapping and not is_divided else source, dtype)
+
+
+def _cast(model: Any, dtype: DTypeLike) -> Any:
     if dtype is None or as_float_dtype(dtype) == as_float_dtype(model.config.dtype):
         return model
     return copy.deepcopy(model).to(as_float_dtype(dtype))

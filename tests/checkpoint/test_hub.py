@@ -6,9 +6,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
+import torch
+from support.adapters import save_adapter
+from support.families import family_model, token_ids
 from support.models import assert_same_layer, write_llama
 
-from glulam.checkpoint import HubUnreachableError, load_mlp
+from glulam.checkpoint import HubUnreachableError, load_mlp, load_model
 from glulam.errors import ArgumentError, CheckpointError
 
 constants = pytest.importorskip("huggingface_hub.constants")
@@ -101,3 +104,14 @@ def test_a_revision_that_there_is_not(hub):
     for model, revision in ((hub.root / OLD, "v1"), (NAME, 1), (NAME, "")):
         with pytest.raises(ArgumentError, match="must name a branch"):
             load_mlp(model, revision=revision)
+
+
+def test_an_adapter_is_fetched_from_one_commit_and_then_found_in_the_cache(hub):
+    theirs, first, later = family_model(), "c" * 40, "d" * 40
+    save_adapter(theirs, hub.root / first)
+    save_adapter(theirs, hub.root / later, seed=1)
+    hub.branches, hub.pushed_meanwhile = {"main": first}, {"main": later}
+    expected = load_model(theirs, adapter=hub.root / first)(token_ids())
+    for _ in range(2):
+        assert torch.equal(load_model(theirs, adapter=NAME)(token_ids()), expected)
+        hub.faults["HEAD", "config.json"] = [503] * 100

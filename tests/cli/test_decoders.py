@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.adapters import save_adapter
 from support.decoders import greedy
 from support.families import VOCABULARY, family_model
 from support.networks import needs_tensorrt
@@ -69,6 +70,20 @@ def test_the_answer_is_transformers_own_with_and_without_the_template(cli, model
     report = json.loads(cli("generate model hello --raw --max-seq-len 13 --json").out)
     assert (report["text"], report["finish_reason"]) == (answer(model, "hello"), "length")
     assert "too few to time" in cli("generate model hello --max-tokens 2").err
+
+
+@pytest.mark.mpi
+def test_an_adapter_reaches_generate_and_build(cli, model):
+    expected = answer(save_adapter(model, "adapter", lora_alpha=16), "<hello>")
+    assert expected != answer(model, "<hello>")
+    built = cli("build model --layer all --adapter adapter --backend torch -o engine")
+    assert "adapter" in built.out
+    for source in ("model --adapter adapter", "model --adapter adapter --tp 2", "engine"):
+        report = json.loads(cli(f"generate {source} hello --max-tokens 8 --json").out)
+        assert report["text"] == expected
+    assert "give --adapter to" in cli("generate engine hello --adapter adapter", 1).err
+    assert "for --layer all" in cli("build model --adapter adapter -o other", 1).err
+    assert "adapter_config.json is missing" in cli("generate model hi --adapter model", 1).err
 
 
 def test_a_seed_repeats_a_sample(cli):
