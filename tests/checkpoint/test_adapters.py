@@ -246,6 +246,7 @@ SETTINGS = [
     {"peft_type": None},
     {"r": 0},
     {"lora_alpha": "16"},
+    {"lora_alpha": None},
     {"lora_alpha": float("nan")},
     {"use_rslora": "false"},
     {"rank_pattern": {"(": 4}},
@@ -264,6 +265,7 @@ def test_a_setting_is_refused_by_name(setting, refused, tmp_path):
     ("setting", "words"),
     [
         ({"r": 8}, "lora_A has the shape [4, 96], but"),
+        ({"alpha_pattern": {"q_proj": None}}, "'q_proj' in alpha_pattern must be a finite number"),
         ({"use_dora": True}, "lora_magnitude_vector is missing"),
         ({"lora_bias": True}, "lora_B.bias is missing"),
         ({"target_modules": ["q_proj"]}, "down_proj, which its config does not target"),

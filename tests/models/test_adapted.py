@@ -1,6 +1,7 @@
 """Models with an adapter: quantized, divided among ranks, built, saved and generating."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.decoders import decoder, greedy, prompts_of, tokens_of
 from support.families import family_model, token_ids
 from support.launches import kernels_of
 from support.oracle import relative_error
+from support.sm90 import compile_launches
 
 import glulam
 from glulam.errors import ArgumentError
@@ -320,6 +322,16 @@ def test_the_sums_and_the_halves_cost_no_kernel(tmp_path):
     before, after = (glulam.build(each, backend="triton") for each in (plain, mlp))
     assert len(kernels_of(after, x)) == len(kernels_of(before, x)) + 4
     assert_close(after(x.to(after.device)).cpu(), mlp(x))
+
+
+def _launch(folder):
+    mlp = adapted_mlp(Path(folder), 1024, 2816, "bfloat16", "int8_weight_only")[1]
+    glulam.build(mlp, backend="triton")(torch.zeros(1, 1024).bfloat16())
+
+
+def test_the_factors_compile_for_hopper_as_one_kernel_each(tmp_path):
+    names = [kernel["name"] for kernel in compile_launches(_launch, str(tmp_path))]
+    assert names.count("hopper_matmul") == 4
 
 
 @pytest.mark.gpu

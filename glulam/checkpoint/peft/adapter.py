@@ -65,7 +65,7 @@ class Adapter:
         with reading(location) as files:
             if not files.find(ADAPTER_CONFIG):
                 raise files.missing(ADAPTER_CONFIG, "name an adapter that PEFT has saved")
-            self.config = AdapterConfig(files.config(ADAPTER_CONFIG))
+            self.config = AdapterConfig(files.config(ADAPTER_CONFIG, nulls=True))
             if not (path := files.find(WEIGHTS)):
                 raise files.missing(
                     WEIGHTS,

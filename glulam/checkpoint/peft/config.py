@@ -23,6 +23,8 @@ class AdapterConfig:
     """What it cannot honour is refused when it is made, before any tensor is fetched."""
 
     def __init__(self, config: Config) -> None:
+        numbers = "r", "lora_alpha"  # of which a null is a fault, and does not mean the default
+        config = {key: x for key, x in config.items() if x is not None or key in numbers}
         if (kind := config.get("peft_type")) != "LORA":
             raise CheckpointError(f"peft_type is {kind!r:.80}, and glulam implements only 'LORA'")
         for key, value in config.items():
