@@ -31,6 +31,14 @@ TABLE = tiles.choose_tile
 def candidates(problem, tokens):
     """The tiles that `choose_tile` ranks, or for few tokens those near its choice."""
     tile = TABLE(problem, tokens, target_of(torch.device("cuda")))
+    if problem.group and tokens <= 16:
+        options = itertools.product((256, 512), (1, 2, 4), (1, 2, 4))
+        near = (
+            tiles._hopper_widening(problem, max(tokens, 8 // n), d, s, n) for d, s, n in options
+        )
+        return [
+            t for t in near if t.tokens * t.fold <= 64 and t.count(problem, 1) in range(96, 500)
+        ]
     if tile.kernel != "streaming" and (tokens > 32 or tile.widens or problem.interleave > 8):
         others = [Tile("cublas")] * problem.suits_cublas
         others += [Tile("ungated")] * (problem.interleave > 8)

@@ -8,10 +8,16 @@ from typing import NamedTuple
 import torch
 
 from glulam.layers import GatedMLP
+from glulam.quantization.schemes import SCHEMES
 from glulam.transforms.quantize import quantize_model
 
 FLOAT = "bfloat16"
 TOKENS = (1, 16, 128, 1024, 8192)
+
+
+def bits_of(scheme: str) -> int:
+    """Those of one weight's code."""
+    return 16 if scheme == FLOAT else SCHEMES[scheme].weight.parts["codes"].bits
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Case:
 
     @property
     def weight_bytes(self) -> int:
-        return self.weight_count * (2 if self.scheme == FLOAT else 1)
+        return self.weight_count * bits_of(self.scheme) // 8
 
 
 _COMPARED = (FLOAT, "fp8", "fp8_rowwise", "int8", "fp8_block")
@@ -48,6 +54,7 @@ _COMPARED = (FLOAT, "fp8", "fp8_rowwise", "int8", "fp8_block")
 SUITES = {
     "main": (*map(Case, _COMPARED), Case(FLOAT, 1792), Case("fp8", 1792)),
     "widened": (Case("mxfp8"), Case("int8_weight_only")),
+    "four-bit": tuple(Case(name) for name, scheme in SCHEMES.items() if scheme.is_packed),
     "untuned": tuple(
         case
         for scheme in _COMPARED
@@ -100,4 +107,7 @@ def make_block(case: Case, device: torch.device) -> Block:
         )
     x = normal(max(case.tokens), case.hidden, 1.0)
     layer = exact if case.scheme == FLOAT else quantize_model(exact, case.scheme, [x])
+    if bits_of(case.scheme) == 4:  # whose rounding would hide any fault of the kernel's
+        for name, linear in layer.named_linears().items():
+            exact.named_linears()[name].weight.value = linear.dequantized()
     return Block(exact, layer, x)

@@ -13,7 +13,7 @@ import torch
 
 from glulam import logger
 from glulam.backends.choice import tensorrt_runs
-from glulam.bench.cases import FLOAT, Block, Case, make_block
+from glulam.bench.cases import FLOAT, Block, Case, bits_of, make_block
 from glulam.bench.experts import Experts, make_experts
 from glulam.bench.peers import peer_weights, peers_for
 from glulam.bench.timing import Card, Replay, copies_past_l2, time_in_turns
@@ -111,7 +111,7 @@ def measure(case: Case, card: Card, skip: Collection[str] = ()) -> Iterator[Cell
     """Time one case at each of its token counts. A peer that fails or is wrong is left out."""
     block = _made(case)
     contenders = _contenders(case, block, skip, copies_past_l2(case.weight_bytes))
-    wide = case.scheme in (FLOAT, "mxfp8", "int8_weight_only")
+    wide = case.scheme in (FLOAT, "mxfp8") or case.scheme.endswith("weight_only")
     rate = card.rate_16_bit if wide else card.rate_8_bit
     for tokens in case.tokens:
         x = block.x[:tokens].clone()
@@ -136,6 +136,7 @@ def measure(case: Case, card: Card, skip: Collection[str] = ()) -> Iterator[Cell
 def checked_error(case: Case, result: torch.Tensor, expected: torch.Tensor) -> float:
     """The relative error of a result, unless it is more than the scheme explains."""
     error = float((result - expected).norm() / expected.norm())
-    if not error <= _ERROR_LIMITS.get(case.scheme, _FP8_ERROR_LIMIT):
+    scheme = case.scheme if bits_of(case.scheme) == 8 else FLOAT
+    if not error <= _ERROR_LIMITS.get(scheme, _FP8_ERROR_LIMIT):
         raise EngineError(f"the result is wrong by {error:.3g} in {case}")
     return error

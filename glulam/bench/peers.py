@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from glulam.bench.cases import FLOAT, Block, Case
+from glulam.bench.cases import FLOAT, Block, Case, bits_of
 from glulam.dtypes import FP8
 from glulam.errors import installed
 from glulam.quantization.schemes import SCHEMES
@@ -28,11 +28,11 @@ Peer: TypeAlias = Callable[[Tensor, Weight, Weight], Tensor]
 
 
 def peer_weights(case: Case, block: Block) -> tuple[Weight, Weight]:
-    """A new copy of the merged weight and of `proj`'s, in the case's scheme."""
+    """A new copy of the merged weight and of `proj`'s, in the case's scheme unless it has 4 bits."""
     exact, weights = block.exact, []
     merged = torch.cat([exact.fc.weight, exact.gate.weight])
     for values, layer in ((merged, block.layer.fc), (exact.proj.weight.data, block.layer.proj)):
-        if case.scheme == FLOAT:
+        if bits_of(case.scheme) != 8:
             weights.append(Weight(values.clone()))
             continue
         scheme = SCHEMES[case.scheme]
@@ -137,6 +137,7 @@ def _deep_gemm() -> Peer:
 
 def peers_for(scheme: str) -> dict[str, Peer]:
     """Every installed peer that has this scheme. Earlier compilations are forgotten."""
+    scheme = scheme if bits_of(scheme) == 8 else FLOAT
     torch.compiler.reset()
     peers: dict[str, Peer] = {
         "eager": partial(_mlp, scheme),

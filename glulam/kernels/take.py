@@ -1,4 +1,4 @@
-"""Rows of a table, as an embedding takes them."""
+"""Rows of a table, as an embedding takes them, and columns, as a weight's order does."""
 
 import torch
 import triton
@@ -11,6 +11,7 @@ from glulam.kernels.operands import (
     locate,
     read,
     shape_tile,
+    span,
     write,
 )
 
@@ -41,6 +42,39 @@ def take(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     out, tile = table.new_empty(*indices.shape, width), shape_tile(1024, 4, width, False)
     _take[tile.grid(height, width)](
         *(out, as_rows(table), indices.contiguous(), length, height, width),
+        *(tile.rows, tile.columns),
+        **dependence(table.device, True),
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["height"], do_not_specialize_on_alignment=["indices"])
+def _take_columns(
+    out,
+    x,
+    indices,
+    length,
+    height,
+    width,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    rows, start = locate(ROWS, COLUMNS)
+    columns, inside = span(rows, start, height, width, COLUMNS)
+    await_inputs(DEPENDENT)
+    found = tl.minimum(tl.maximum(tl.load(indices + columns, columns < width, 0), 0), length - 1)
+    y = tl.load(x.data + rows * x.row_stride + found.to(tl.int64) * x.column_stride, inside)
+    tl.store(out + rows * width + columns, y, inside)
+
+
+def take_columns(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """The same on the last axis, for a vector of indices."""
+    height, width = table.shape[:-1].numel(), len(indices)
+    tile = shape_tile(1024 if height > 16 else 256, 4, width, False)
+    out = table.new_empty(*table.shape[:-1], width)
+    _take_columns[tile.grid(height, width)](
+        *(out, as_rows(table), indices.contiguous(), table.shape[-1], height, width),
         *(tile.rows, tile.columns),
         **dependence(table.device, True),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -72,6 +72,9 @@ class Format:
     rows: int | None = None
     columns: int | None = None
     scale_dtype: torch.dtype = torch.float32
+
+    column_multiple: ClassVar[int] = 1
+    """Codes are stored for whole multiples of this many columns."""
 
     def __str__(self) -> str:
         whole = {(None, None): "per tensor", (1, None): "per row", (None, 1): "per column"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -34,6 +34,8 @@ class Packed(Format):
     zero_points: bool = False
     ordered: bool = False
     global_divides: bool = False
+
+    column_multiple: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         if self.is_integer:

@@ -15,7 +15,7 @@ from glulam.cli import main
 from glulam.errors import EngineError
 
 
-@pytest.mark.parametrize("scheme", [FLOAT, "int8", "mxfp8", "int8_weight_only"])
+@pytest.mark.parametrize("scheme", [FLOAT, "int8", "mxfp8", "int8_weight_only", "int4_weight_only"])
 def test_a_peer_passes_the_check_and_a_wrong_result_does_not(scheme):
     case = Case(scheme, ffn=128, hidden=128, tokens=(3,))
     block = make_block(case, torch.device("cpu"))

@@ -13,6 +13,7 @@ from glulam.formula.gates import GATE_FIRST, GateLayout
 from glulam.graph.node import Graph, Node
 from glulam.graph.shapes import resized
 from glulam.quantization.formats import FP8_128X128, Format, Quantized, with_row_scales
+from glulam.quantization.woven import Woven
 
 
 def gate_parts(graph: Graph, pointwise: Node) -> tuple[Node, Node] | None:
@@ -43,16 +44,19 @@ def has_constant_weights(node: Node, *ops: str) -> bool:
 def weights_of(linear: Node) -> dict[str, Any]:
     """The tensors of the "bias" and of the weight's parts, or None for those that it lacks."""
     format = linear.attrs["weight_format"]
-    names = "codes", "bias", "scale", *[*format.parts if format else ()][2:]
+    others = ["groups"] if isinstance(format, Woven) else list(format.parts if format else ())[2:]
+    names = "codes", "bias", "scale", *others
     values = (x and x.attrs["value"] for x in _weight_nodes(linear))
     return dict(zip(names, values, strict=True))
 
 
-def with_weights(linear: Node, weights: Mapping[str, Any], format: Format | None, path: str) -> Node:
-    """The same linear with other tensors, which are named as by `weights_of`."""
-    codes, bias, *parts = (x if x is None else Node.constant(x, path) for x in weights.values())
+def with_weights(
+    linear: Node, weights: Mapping[str, Any], format: Format | None, path: str, x: Node
+) -> Node:
+    """The same linear of `x`, with other tensors, which are named as by `weights_of`."""
+    codes, bias, *parts = (w if w is None else Node.constant(w, path) for w in weights.values())
     at = _weight_at(linear)
-    inputs = *linear.inputs[:at], codes, bias, linear.inputs[at + 2], *parts
+    inputs = x, *linear.inputs[1:at], codes, bias, linear.inputs[at + 2], *parts
     return Node.of(linear.op, inputs, {**linear.attrs, "weight_format": format}, path)
 
 
@@ -96,6 +100,8 @@ def _twin_linears(graph: Graph, pointwise: Node) -> tuple[Node, Node] | None:
 def _can_merge(linears: list[Node]) -> bool:
     if not all(has_constant_weights(x, "linear", "grouped_linear") for x in linears):
         return False
+    if isinstance(linears[0].attrs["weight_format"], Woven):  # which has had its turn
+        return False
     first, *rest = (weights_of(linear).get("group_index") for linear in linears)
     return first is None or all(map(first.equal, rest))
 
@@ -127,7 +133,8 @@ def _interleaved(linears: list[Node], layout: GateLayout) -> tuple[Node, GateLay
         merged[name] = gathered(values, order[::128] // 128 if is_scale and in_blocks else order)
     if format and not in_blocks:
         format = dataclasses.replace(format, rows=1)
-    return with_weights(first, merged, format, ", ".join(x.path for x in linears)), wanted
+    path = ", ".join(linear.path for linear in linears)
+    return with_weights(first, merged, format, path, first.operands[0]), wanted
 
 
 def _row_scales(codes: torch.Tensor, scale: torch.Tensor, format: Format) -> torch.Tensor:

@@ -11,6 +11,7 @@ import torch
 from glulam.backends.interpreter import Call, Interpreter
 from glulam.backends.triton.gates import merge_gates
 from glulam.backends.triton.patterns import PATTERNS
+from glulam.backends.triton.weaving import weave_weights
 from glulam.distributed import mpi
 from glulam.dtypes import FP8
 from glulam.errors import EngineError
@@ -26,7 +27,7 @@ class TritonProgram(Interpreter):
 
     @staticmethod
     def arrange(graph: Graph) -> Graph:
-        return merge_gates(compose(graph))
+        return weave_weights(merge_gates(compose(graph)))
 
     def device(self) -> torch.device:
         return self._device

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from glulam.bench.cases import FLOAT
+from glulam.bench.cases import FLOAT, bits_of
 from glulam.bench.timing import Card
 
 T = TypeVar("T")
@@ -123,13 +123,13 @@ class Case:
 
     def floor(self, card: Card) -> float:
         """Milliseconds for the weights' and the cache's bytes, or for a prompt's products."""
-        model, in_floats = MODELS[self.model], self.scheme == FLOAT
+        model, bits = MODELS[self.model], bits_of(self.scheme)
         cached = self.batch * (self.prompt + (FEW_TOKENS + self.new) // 2)
-        moved = model.linear_weights * (1 + in_floats) + model.table_bytes
+        moved = model.linear_weights * bits // 8 + model.table_bytes
         moved += cached * model.cache_bytes_a_token
         attention = model.layers * model.heads * model.head_size * self.prompt
         products = 2 * self.prompt * (model.linear_weights + attention) * (self.kind == "prompt")
-        rate = card.rate_16_bit if in_floats else card.rate_8_bit
+        rate = card.rate_8_bit if bits == 8 else card.rate_16_bit
         return max(moved / card.bandwidth, products / rate) / 1000
 
 
@@ -146,11 +146,13 @@ CASES = (
     Case("8b", FLOAT, "long", 16, 4096, 128),
     Case("8b", FLOAT, "prompt", 1, 2048, 1),
     *_steps("8b", "fp8_rowwise", "step"),
+    *_steps("8b", "int4_weight_only", "step"),
     Case("tiny", FLOAT, "step", 2, 16, 16),
     Case("tiny", FLOAT, "top-p", 2, 16, 16),
     Case("tiny", FLOAT, "long", 2, 48, 16),
     Case("tiny", FLOAT, "prompt", 1, 32, 1),
     Case("tiny", "fp8_rowwise", "step", 2, 16, 16),
+    Case("tiny", "int4_weight_only", "step", 2, 16, 16),
 )
 
 

@@ -25,6 +25,7 @@ from glulam.graph.shapes import Spec, broadcast_shapes, may_equal, names_in
 from glulam.quantization.formats import INT8_PER_ROW, Format
 from glulam.quantization.packed import NVFP4, Packed
 from glulam.quantization.rounding import rounded
+from glulam.quantization.woven import Woven
 
 SAMPLED = Packed(columns=32, zero_points=True, ordered=True), NVFP4
 """4-bit formats that between them have every part."""
@@ -46,7 +47,7 @@ def _linear_rule(
 
     `others` are the parts of the weight's format after its codes and its scale, in their order.
     """
-    packed = isinstance(weight_format, Packed)
+    packed = isinstance(weight_format, Packed | Woven)
     fits = len(weight.shape) == 2 and bool(x.shape)
     fits = fits and (packed or may_equal(x.shape[-1], weight.shape[1]))
     expect(fits, "linear needs [..., in] and [out, in]", x, weight)
@@ -55,9 +56,11 @@ def _linear_rule(
         bool(weight_format) or not x_format, "a quantized input needs a quantized weight", weight
     )
     operands = [(x, x_scale, x_format)]
-    if isinstance(weight_format, Packed):
+    if isinstance(weight_format, Packed | Woven):
         expect(not x_format, f"a weight in {weight_format} needs an input of floats", x)
-        _check_parts(x, weight_format, [weight, weight_scale, *others])
+        expect(isinstance(x.shape[-1], int), "a 4-bit weight needs an input of a fixed width", x)
+        check: Any = _check_parts if isinstance(weight_format, Packed) else _check_woven
+        check(x, weight_format, [weight, weight_scale, *others])
     else:
         expect(not others, "only a 4-bit weight has more parts than codes and a scale", *others)
         operands.append((weight, weight_scale, weight_format))
@@ -74,12 +77,20 @@ def _check_parts(x: Spec, format: Packed, given: list[Any]) -> None:
     parts, need = format.parts, f"a weight in {format} has {', '.join(format.parts)}"
     fixed = all(part and len(part.shape) == 2 and not names_in(*part.shape) for part in given)
     expect(fixed and len(given) == len(parts), f"{need}, each a matrix", *given)
-    expect(isinstance(x.shape[-1], int), "a 4-bit weight needs an input of a fixed width", x)
     for (name, part), spec in zip(parts.items(), given, strict=True):
         shape = given[1].shape if part.undivided else part.shape((given[0].shape[0], x.shape[-1]))
         rows = given[0].shape[0] if part.rows else 1
         wanted = Spec(part.dtype, (rows, max(shape[1], 1)))
         expect(spec == wanted, f"for the input {x}, the {name} of {format} must be {wanted}", spec)
+
+
+def _check_woven(x: Spec, format: Woven, given: list[Any]) -> None:
+    rows = given[0].shape[0]
+    codes, groups = format.shapes(rows, int(x.shape[-1]))
+    scale = given[1] and Spec(torch.float32, (rows, 1))
+    wanted = [Spec(format.dtype, codes), scale, Spec(format.scale_dtype, groups)]
+    fits = given == wanted and (format.is_fp4 or format.scale_dtype == x.dtype)
+    expect(fits, f"for the input {x}, a weight in {format} must be {wanted}", *given)
 
 
 def _linear(
@@ -99,7 +110,7 @@ def _linear(
     x = x_format.decode(x, x_scale) if x_format else x.float()
     with torch.autocast(x.device.type, enabled=False):
         values = weight_format.decode(weight, weight_scale, *others)
-        has_spare = isinstance(weight_format, Packed) and x.shape[-1] == 2 * weight.shape[1] - 1
+        has_spare = 0 < values.shape[1] - x.shape[-1] < weight_format.column_multiple
         y = x @ (values[:, : x.shape[-1]] if has_spare else values).T
     return (y if bias is None else y + bias).to(torch.float32 if wide else dtype)
 

@@ -23,10 +23,11 @@ from glulam.graph.ops.record import (
 from glulam.graph.shapes import Dim, Spec
 from glulam.quantization.formats import FP8_PER_ROW, FP8_PER_TENSOR, INT8_PER_ROW, Format
 from glulam.quantization.packed import Packed
+from glulam.quantization.woven import Woven
 
 
 def check_scale(x: Spec, scale: Spec | None, format: Format | None) -> None:
-    expect(not isinstance(format, Packed), f"{format} is only for a linear's weight", x)
+    expect(not isinstance(format, Packed | Woven), f"{format} is only for a linear's weight", x)
     wanted = format and Spec(format.scale_dtype, format.scale_shape(x.shape))
     if scale != wanted:
         raise ArgumentError(f"the scale of {x} in {format} must be {wanted}, not {scale}")
@@ -35,7 +36,7 @@ def check_scale(x: Spec, scale: Spec | None, format: Format | None) -> None:
 def _scale_rule(x: Spec, *, format: Format) -> Spec:
     fits = x.dtype in FLOATS and not isinstance(x.shape[-1], Dim)
     expect(fits, "expected floats of a fixed width", x)
-    expect(not isinstance(format, Packed), f"{format} is only for a linear's weight", x)
+    expect(not isinstance(format, Packed | Woven), f"{format} is only for a linear's weight", x)
     return Spec(format.scale_dtype, format.scale_shape(x.shape))
 
 

@@ -17,12 +17,14 @@ all SMs, and multiplied in one SM."""
 
 def tile_cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> float:
     """The busiest SM's time, or the memory's."""
-    width = 2 if tile.widens else 1
+    width = 4 if problem.group else 2 if tile.widens else 1
     missing = max(0, tile.tokens - (tokens - 16))  # a size class also holds fewer tokens
     loads = (width * (tile.tokens - missing) + tile.columns) / _L2_BYTES
     loads += width * missing / _ZERO_BYTES
     products = width * tile.tokens * tile.columns / _PRODUCT_BYTES
-    if tile.widens:
+    if problem.group:  # which are widened while the products run
+        products = _overlapped(products, 7, 0.3)
+    elif tile.widens:
         products += 1200 / 128
     elif problem.block:  # each block's sum is waited for, and then scaled
         products += (140 + 0.45 * tile.columns) / 128

@@ -35,7 +35,7 @@ def _add_shares(
         row = tl.load(rows + (pair + slot) * WIDTH + column, column < WIDTH)
         loaded += ((row, tl.load(experts + pair + slot), tl.load(shares + pair + slot)),)  # type: ignore[assignment]
     for slot in tl.static_range(TOP_K):
-        row, expert, share = loaded[slot]
+        row, expert, share = loaded[slot]  # type: ignore[var-annotated]
         total += tl.where((expert >= 0) & (expert < COUNT), row.to(tl.float32), 0.0) * share
     tl.store(out + token * WIDTH + column, total, column < WIDTH)
 
@@ -63,11 +63,11 @@ class Experts:
         """`operands` are those of `last`, and then those of `first`."""
         pairs = Pairs(experts, self.last.problem.experts)
         packed: list[Any] = [x if x is None else x.contiguous() for x in operands]
-        x, w, bias, x_scale, w_scale, *earlier = packed
+        x, w, bias, x_scale, w_scale, groups, *earlier = packed
         if self.first:
             x = self.first(*earlier, pairs=pairs)
             x, x_scale = x if isinstance(x, tuple) else (x, earlier[-1])
-        y: Tensor = self.last(x, w, bias, x_scale, w_scale, pairs=pairs)
+        y: Tensor = self.last(x, w, bias, x_scale, w_scale, groups, pairs=pairs)
         if shares is None:
             return y.where(((experts >= 0) & (experts < pairs.count))[..., None], 0)
         return _weighted_sum(y, pairs, shares)

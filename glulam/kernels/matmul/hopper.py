@@ -12,6 +12,7 @@ from triton.language.extra.cuda import gdc_wait
 from glulam.kernels.matmul.epilogue import tile_count
 from glulam.kernels.matmul.hopper_epilogue import finish, finish_blocks
 from glulam.kernels.matmul.hopper_feed import feed, overlapping_tile_at
+from glulam.kernels.matmul.hopper_four_bits import sum_four_bits
 from glulam.kernels.matmul.hopper_sums import sum_blocks, sum_blocks_of_few, sum_plain
 from glulam.kernels.matmul.hopper_widening import sum_widened
 from glulam.kernels.matmul.pairs import expert_at, moved, place_count
@@ -22,7 +23,10 @@ from glulam.kernels.matmul.problem import Extras
 def _compute(ring, count, place, extras, GROUP, P, T, FORMULA):
     """One warp group's part of one tile."""
     token, column, split, tokens = place[2], place[3], place[4], place[5]
-    if T.widens:
+    if P.group:
+        total, count = sum_four_bits(ring, count, column, split, extras, GROUP, P, T)
+        finish(total, place, extras, P, T, FORMULA)
+    elif T.widens:
         total, count = sum_widened(ring, count, column, split, extras, GROUP, P, T)
         finish(total, place, extras, P, T, FORMULA)
     elif P.block and T.tokens < 64:
@@ -51,7 +55,7 @@ def _multiply(ring, out, staging, extras, tokens, GROUP, P, T, FORMULA):
     for index in range(gl.program_id(0), tile_count(places, P, T), gl.num_programs(0)):
         token, column, split = overlapping_tile_at(index, places, P, T)
         if T.widens:
-            column += 64 * GROUP
+            column += 64 * GROUP // T.fold
         else:
             token += 64 * GROUP
         place = (out, staging.index(GROUP), token, column, split, tokens, extras.lists)
@@ -59,7 +63,10 @@ def _multiply(ring, out, staging, extras, tokens, GROUP, P, T, FORMULA):
             is_own, first_row, first_scale = expert_at(token, extras.lists, P, T)
             bias = moved(extras.bias, first_row)
             w_scale = moved(extras.w_scale, first_scale)
-            own = Extras(bias, extras.x_scale, w_scale, extras.out_scale, None, extras.lists)
+            groups = moved(extras.groups, first_row.to(gl.int64) * P.row_groups)
+            own = Extras(
+                bias, extras.x_scale, w_scale, groups, extras.out_scale, None, extras.lists
+            )
             if is_own:
                 count = _compute(ring, count, place, own, GROUP, P, T, FORMULA)
         else:
@@ -93,7 +100,7 @@ def hopper_matmul(
 ):
     """`w` is a TMA descriptor. Except for experts, so is `x`, and `out` if the tile `is_staged`."""
     xs = _buffers(x.dtype, T.stages, T.tokens * T.fold, T.depth)
-    ws = _buffers(w.dtype, T.stages, T.columns * T.fold, T.depth)
+    ws = _buffers(w.dtype, T.stages, T.columns * T.fold, T.depth // P.packing)
     full = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
     if T.is_staged:

@@ -20,6 +20,12 @@ def in_rows(dtype):
     return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
 
 
+@gluon.constexpr_function
+def _in_short_rows(columns, dtype):
+    each = 128 // dtype.primitive_bitwidth
+    return gl.BlockedLayout([1, each], [32 * each // columns, columns // each], [4, 1], [1, 0])
+
+
 @gluon.jit
 def indices(like, AXIS: gl.constexpr):
     return gl.arange(0, like.shape[AXIS], gl.SliceLayout(1 - AXIS, like.type.layout))
@@ -88,6 +94,8 @@ def _store(y, place, channel, extras, P: gl.constexpr, T: gl.constexpr):
     inside = gl.minimum(token, place[5] - 1)
     if not T.is_staged:
         y = rounded(y, inside, extras, P, out.dtype.element_ty)
+        if P.group and T.tokens >= 64:  # its threads hold columns, and would write 2 bytes each
+            y = gl.convert_layout(y, _in_short_rows(y.shape[1], y.dtype))
         _store_rows(out, y, place, channel, P.channels, P, T)
     elif P.block and extras.out_scale is not None:
         scale = float_scale(gl.max(magnitude_bits(y), 1), staging.dtype)

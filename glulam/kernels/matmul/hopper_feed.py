@@ -47,7 +47,7 @@ def _stream(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
     _, column, split = overlapping_tile_at(gl.program_id(0), tokens, P, T)
     for step in range(early):
         mbarrier.expect(full.index(step), size)
-        at = [column * T.fold, (split * steps + step) * T.depth]
+        at = [column * T.fold, (split * steps + step) * (T.depth // P.packing)]
         _tma_load(w, at, full.index(step), ws.index(step))
     _fetch_scales(extras.w_scale, column, P, T)
     gdc_wait()
@@ -61,7 +61,7 @@ def _stream(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
             if count >= early:
                 mbarrier.wait(empty.index(slot), count // T.stages & 1 ^ 1)
                 mbarrier.expect(full.index(slot), size)
-                at = [column * T.fold, start]
+                at = [column * T.fold, start // P.packing]
                 _tma_load(w, at, full.index(slot), ws.index(slot))
             at = [token * T.fold, start]
             _tma_load(x, at, full.index(slot), xs.index(slot))
@@ -92,7 +92,8 @@ def _gather(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
                 slot, start = count % T.stages, step * T.depth
                 mbarrier.wait(empty.index(slot), count // T.stages & 1 ^ 1)
                 mbarrier.expect(full.index(slot), w.block_type.nbytes)
-                _tma_load(w, [first_row + column, start], full.index(slot), ws.index(slot))
+                at = [first_row + column, start // P.packing]
+                _tma_load(w, at, full.index(slot), ws.index(slot))
                 inside = pair < tokens
                 if P.depth % T.depth:
                     inside &= start + across < P.depth

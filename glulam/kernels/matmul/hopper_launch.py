@@ -50,7 +50,8 @@ def launch(
         if tile.is_staged:
             channels = staged_columns(tile.columns // problem.parts, _integer(out.itemsize))
             out = _described(out, 64, channels)
-    weight = _described(w.view(-1, problem.depth // fold), tile.columns * fold, tile.depth)
+    pieces = w.view(-1, problem.entries // fold)
+    weight = _described(pieces, tile.columns * fold, tile.depth // problem.packing)
     constants = Constants(problem), Constants(tile), formula
     options = {"maxnreg": tile.registers, "launch_pdl": True}
     hopper_matmul[programs,](x, weight, out, extras, tokens, *constants, **options)

@@ -47,6 +47,7 @@ class Matmul:
         bias: Tensor | None,
         x_scale: Tensor | None,
         w_scale: Tensor | None,
+        groups: Tensor | None = None,
         out_scale: Tensor | None = None,
         *others: Tensor,
         pairs: Pairs | None = None,
@@ -76,7 +77,8 @@ class Matmul:
         if len(x):
             rows = tuple(map(as_rows, others)) or None
             lists = pairs and pairs.in_tiles(tile.tokens)
-            self._launch(x, w, y, Extras(bias, x_scale, w_scale, out_scale, rows, lists), tile)
+            extras = Extras(bias, x_scale, w_scale, groups, out_scale, rows, lists)
+            self._launch(x, w, y, extras, tile)
         y = y.view(*leading, channels)
         if out_scale is None:
             return self._finished(None, y, None)
@@ -105,7 +107,7 @@ class Matmul:
             constants = Constants(problem), Constants(tile), formula, early
             kernel(*operands, extras, tokens, *constants, num_warps=tile.warps, launch_pdl=early)
 
-        out = y
+        out, w = y, w.view(torch.int16) if problem.group else w
         if problem.exponent_scales and not tile.scales_mxfp8_sums:  # once, not for each weight tile
             scales: Any = {
                 "input_scales": [extras.x_scale.view(len(x), -1)],

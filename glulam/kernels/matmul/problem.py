@@ -13,12 +13,13 @@ class Extras(NamedTuple):
     """The operands of the epilogue. Each is None where the problem has none.
 
     `others` are the formula's further operands, such as a residual: `Rows` of the result's shape.
-    Only experts have `lists`.
+    Only experts have `lists`, and only 4-bit weights `groups`, which their sums need.
     """
 
     bias: Any
     x_scale: Any
     w_scale: Any
+    groups: Any
     out_scale: Any
     others: Any
     lists: Any
@@ -46,6 +47,11 @@ class Problem:
     """Whether those scales are E8M0 bytes, as in MXFP8."""
     widen: bool = False
     """Whether codes are made 16 bits wide before they are multiplied."""
+    group: int = 0
+    """Columns to a scale if the weight has 4 bits. The next three are then as in `Woven`."""
+    span: int = 0
+    span_entries: int = 0
+    is_fp4: bool = False
     suits_cublas: bool = False
     """Whether cuBLAS takes the product: floats, or FP8 with one scale for each operand."""
     has_residual: bool = False
@@ -63,8 +69,23 @@ class Problem:
         return self.suits_cublas and (self.only_adds or not self.has_residual)
 
     @property
+    def packing(self) -> int:
+        """The columns in one entry of the weight."""
+        return 4 if self.group else 1
+
+    @property
+    def entries(self) -> int:
+        """Those in one row of the weight."""
+        return 16 * cdiv(self.depth, 64) if self.group else self.depth
+
+    @property
+    def row_groups(self) -> int:
+        """The entries that each row has in `Extras.groups`."""
+        return self.group and cdiv(self.depth, self.span) * self.span_entries
+
+    @property
     def row_bytes(self) -> int:
-        return self.depth * self.w_bytes
+        return self.entries * self.w_bytes
 
     @property
     def parts(self) -> int:
@@ -111,7 +132,7 @@ class Tile:
     @property
     def groups(self) -> int:
         """The Hopper kernel's warp groups that multiply, each for 64 rows of the product."""
-        return cdiv(self.columns if self.widens else self.tokens, 64)
+        return cdiv(self.columns * self.fold if self.widens else self.tokens, 64)
 
     @property
     def group_registers(self) -> int:

@@ -46,6 +46,25 @@ def widened(codes, scale_bytes):
 
 
 @triton.jit
+def _unwoven(w_rows, groups, start, P: tl.constexpr, T: tl.constexpr, EVEN: tl.constexpr):
+    """A step of `Woven` rows in float32, but for the rows' own scales."""
+    entries = _load(w_rows, start // 4, None, P.entries, T.depth // 4, EVEN).to(tl.int32)
+    shifts = 4 * tl.arange(0, 4)[None, None, :, None]
+    codes = entries.reshape(T.columns, T.depth // 64, 1, 16) >> shifts & 15
+    codes = codes.reshape(T.columns, T.depth // 16, 16)
+    column = tl.minimum(start + 16 * tl.arange(0, T.depth // 16), P.depth - 1)[None, :, None]
+    at = groups[:, None, None] + column // P.span * (P.parts * P.channels * P.span_entries)
+    if P.is_fp4:
+        values = (codes >> 1 << 9 | (codes & 1) << 15).to(tl.int16).to(tl.float16, bitcast=True)
+        bits = tl.load(at + column % P.span // P.group).to(tl.int32) + (112 << 3) << 20
+        weights = values.to(tl.float32) * bits.to(tl.float32, bitcast=True)  # as float16's would
+    else:
+        zero = tl.load(at + 1).to(tl.float32) if P.span_entries == 2 else 8.0
+        weights = (codes.to(tl.float32) - zero) * tl.load(at).to(tl.float32)
+    return weights.reshape(T.columns, T.depth)
+
+
+@triton.jit
 def _awaited(total):
     """`total`, read in a way that Triton cannot remove, so that its product ends in this step.
 
@@ -62,7 +81,10 @@ def _sum_over_depth(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexp
     integer: tl.constexpr = x_rows.dtype.element_ty == tl.int8
     total = tl.zeros((T.columns, T.tokens), tl.int32 if integer else tl.float32)
     for step in tl.range(0, SPAN, T.depth, num_stages=T.stages):
-        a = _load(w_rows, first + step, None, P.depth, T.depth, even)
+        if P.group:
+            a = _unwoven(w_rows, scales, first + step, P, T, even)
+        else:
+            a = _load(w_rows, first + step, None, P.depth, T.depth, even)
         b = _load(x_rows, first + step, present, P.depth, T.depth, even)
         if P.block and not P.widen:
             block = tl.minimum((first + step) // P.block, P.blocks - 1)
@@ -124,13 +146,17 @@ def streaming_matmul(
             return
         bias = moved(extras.bias, first_row)
         w_scale = moved(extras.w_scale, first_scale)
-        extras = Extras(bias, extras.x_scale, w_scale, extras.out_scale, None, extras.lists)
-        w += first_row.to(tl.int64) * P.depth
+        groups = moved(extras.groups, first_row.to(tl.int64) * P.row_groups)
+        extras = Extras(bias, extras.x_scale, w_scale, groups, extras.out_scale, None, extras.lists)
+        w += first_row.to(tl.int64) * P.entries
     token = tokens_at(place + tl.arange(0, T.tokens), tokens, extras.lists, P, T)
     row = column_row(column + tl.arange(0, T.columns), P)
-    w_rows, x_rows = w + row.to(tl.int64) * P.depth, x + (token // P.repeats).to(tl.int64) * P.depth
+    w_rows = w + row.to(tl.int64) * P.entries
+    x_rows = x + (token // P.repeats).to(tl.int64) * P.depth
     scales = None
-    if P.block:
+    if P.group:
+        scales = extras.groups + row * P.span_entries
+    elif P.block:
         scales = (
             extras.w_scale + row // P.scale_rows * P.blocks,
             extras.x_scale + input_row(token, tokens, P) * P.blocks,

@@ -20,8 +20,12 @@ _SHARED_MEMORY = 224 * 1024
 _SHAPES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
 """The Hopper kernel's tiles for more than 32 tokens, as (tokens, columns)."""
 
-_WIDENING_SHAPES = ((32, 256), (64, 128), (128, 128), (256, 64))
-"""Those that widen 128 columns, as (tokens, depth)."""
+
+def _widening_depths(problem: Problem) -> dict[int, int]:
+    """The tokens of the tiles that widen 128 columns, with the depth of each one's steps."""
+    if problem.group:
+        return {16: 512, 32: 256, 64: 256, 128: 128, 256: 64}
+    return {32: 256, 64: 128, 128: 128, 256: 64}
 
 
 def size_class(tokens: int) -> int:
@@ -44,6 +48,8 @@ def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
         if tokens > 64 and problem.suits_cublas and problem.w_bytes > 1:
             return Tile("cublas")
         return _streaming(problem, tokens, target)
+    if problem.group and tokens <= 16:
+        return _few_of_four_bits(problem, tokens, target)
     if problem.widen and tokens > 16:
         return _fastest(problem, tokens, target)[1]
     gates_apart = problem.interleave > 8  # so that only the widest tiles hold both parts
@@ -65,8 +71,9 @@ def _of_experts(problem: Problem, tokens: int, target: Target) -> Tile:
     if not (target.gluon and _suits_hopper(problem, tokens)):
         return _general(problem, tokens, target)
     height = min(next_power_of_2(tokens), 128)
-    if problem.widen and tokens > 16:
-        return _hopper_widening(problem, height, dict(_WIDENING_SHAPES)[height], 1)
+    if problem.group or (problem.widen and tokens > 16):
+        height = max(height, 16)
+        return _hopper_widening(problem, height, _widening_depths(problem)[height], 1)
     if tokens <= 16 and problem.interleave > 8:
         return Tile("ungated")
     if tokens > 128:
@@ -102,6 +109,8 @@ def _suits_hopper(problem: Problem, tokens: int) -> bool:
     """Whether rows are aligned as TMA needs, and the operands are fit for the tensor cores."""
     if problem.x_bytes > 2 or problem.row_bytes % 16 or problem.channels % 16:
         return False
+    if problem.group:
+        return problem.depth % 8 == 0 and problem.interleave in (0, 8)
     if problem.widen:  # for few tokens, MXFP8 scales each block's sums instead
         by_blocks = problem.exponent_scales and problem.depth % 128 == 0
         return (tokens > 16 or by_blocks) and problem.interleave in (0, 8)
@@ -113,6 +122,9 @@ def _suits_hopper(problem: Problem, tokens: int) -> bool:
 
 def _general(problem: Problem, tokens: int, target: Target) -> Tile:
     """Takes any problem, within the 99 kB of shared memory that every GPU since Ampere has."""
+    if problem.group:
+        height = min(max(next_power_of_2(tokens), 16), 128 // problem.x_bytes)
+        return Tile("streaming", height, 64, 256 // problem.x_bytes, stages=2)
     # Given a larger tile, Triton widens weights into Blackwell's tensor memory and takes TF32.
     rounds = problem.x_bytes == 4 and target.capability[0] in (10, 11)
     widened = min(tokens, 16) if rounds else tokens
@@ -168,6 +180,16 @@ def _few_tokens(problem: Problem, tokens: int, target: Target) -> Tile:
     return _hopper(problem, tokens, 64 // fold, step, fold=fold)
 
 
+def _few_of_four_bits(problem: Problem, tokens: int, target: Target) -> Tile:
+    """A fold reads the tokens again for every 32 columns, so for more of them a split is better."""
+    count, unit = cdiv(problem.columns, 128), max(problem.span, 64)
+    folds = [n for n in (2, 4) if tokens * n <= 32 and problem.depth % (unit * n) == 0]
+    fold = max([1, *(n for n in folds if count * n <= target.processors)])
+    splits = max(1, min(target.processors // (count * fold), 4, problem.depth // (1024 * fold)))
+    tokens = max(tokens, 8 // fold)
+    return _hopper_widening(problem, tokens, 512 if tokens * fold <= 16 else 256, splits, fold)
+
+
 def _hopper(
     problem: Problem, tokens: int, columns: int, step: int, splits: int = 1, fold: int = 1
 ) -> Tile:
@@ -181,15 +203,19 @@ def _hopper(
     return Tile("hopper", tokens, columns, depth, stages, splits=splits, fold=fold)
 
 
-def _hopper_widening(problem: Problem, tokens: int, depth: int, splits: int) -> Tile:
-    stages = min(_SHARED_MEMORY // ((2 * tokens + 128) * depth), 12)
-    stages = max(2, min(stages, cdiv(problem.depth, depth * splits)))
-    return Tile("hopper", tokens, 128, depth, stages, splits=splits, widens=True)
+def _hopper_widening(problem: Problem, tokens: int, depth: int, splits: int, fold: int = 1) -> Tile:
+    step = 2 * tokens * fold * depth + 128 * depth * problem.w_bytes // problem.packing
+    epilogue = min(256 * tokens * fold, 32 * 1024) if problem.group else 0
+    stages = min((_SHARED_MEMORY - epilogue) // step, 12)
+    if not (problem.group and problem.experts):
+        stages = min(stages, cdiv(problem.depth, depth * splits * fold))
+    shape = tokens, 128 // fold, depth, max(2, stages)
+    return Tile("hopper", *shape, splits=splits, fold=fold, widens=True)
 
 
 def _candidates(problem: Problem) -> Iterator[Tile]:
     if problem.widen:
-        for tokens, depth in _WIDENING_SHAPES:
+        for tokens, depth in _widening_depths(problem).items():
             yield from (_hopper_widening(problem, tokens, depth, n) for n in range(1, 5))
         return
     if problem.block and problem.interleave:  # a tile must hold a block of each part

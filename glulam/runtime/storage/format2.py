@@ -34,6 +34,7 @@ from glulam.graph.shapes import (
 )
 from glulam.quantization.formats import Format
 from glulam.quantization.packed import Packed
+from glulam.quantization.woven import Woven
 from glulam.runtime.storage.checks import (
     MOST_AXES,
     MOST_NODES,
@@ -51,15 +52,19 @@ def read_shape(data: Any, least: int = 0) -> tuple[int, ...]:
 
 
 _PACKED = "columns scale_dtype zero_points ordered global_divides"
+_WOVEN = "columns scale_dtype zero_points"
 
 
 def _read_format(data: Any) -> Format:
-    if "zero_points" in typed(data, dict):
+    if "ordered" in typed(data, dict):
         columns, scale_dtype, *flags = fields(data, _PACKED)
         columns = columns if columns is None else integer(columns, 1)
         return Packed(
             torch.uint8, 1, columns, DTYPES[scale_dtype], *(typed(x, bool) for x in flags)
         )
+    if "zero_points" in data:
+        columns, scale_dtype, zeros = fields(data, _WOVEN)
+        return Woven(torch.uint8, 1, integer(columns, 1), DTYPES[scale_dtype], typed(zeros, bool))
     dtype, *block, scale_dtype = fields(data, "dtype rows columns scale_dtype")
     rows, columns = (n if n is None else integer(n, 1) for n in block)
     format = Format(DTYPES[dtype], rows, columns, DTYPES[scale_dtype])
@@ -105,6 +110,7 @@ _CODECS: dict[Any, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     Dim: (_write_length, _read_length),
     Format: (_write_fields("dtype rows columns scale_dtype"), _read_format),
     Packed: (_write_fields(_PACKED), _read_format),
+    Woven: (_write_fields(_WOVEN), _read_format),
     Formula: (_write_fields("arity steps results"), _read_formula),
     GateLayout: (_write_fields("gate_first interleave"), _read_layout),
     int: (int, partial(integer, least=-LONGEST_AXIS)),

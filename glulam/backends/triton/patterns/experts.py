@@ -7,7 +7,7 @@ from functools import partial
 
 from glulam.backends.interpreter import Call
 from glulam.backends.triton.gates import has_constant_weights, weights_of
-from glulam.backends.triton.patterns.matmul import PRODUCTS, is_laid_out, problem_of
+from glulam.backends.triton.patterns.matmul import is_laid_out, multiplies, operands_of, problem_of
 from glulam.backends.triton.patterns.tail import FLOATS, Tail, has_values, tail_at
 from glulam.graph.node import Graph, Node
 from glulam.kernels.matmul.grouped import Experts
@@ -21,14 +21,14 @@ def match(graph: Graph, node: Node) -> Call | None:
         return Call(partial(route, **node.attrs), node.inputs, (node,), (node,), "Triton routing")
     if not (last := _matmul(Tail(node))):
         return None
-    x, experts, shares, w, bias, x_scale, w_scale = node.inputs
+    (x, experts, shares), (w, bias, x_scale, *scales) = node.inputs[:3], operands_of(node)
     kernel = "Triton grouped matmul" + " and weighted sum" * bool(shares)
     if (tail := _before(graph, node)) and (first := _matmul(tail)):
-        earlier = tail.source.inputs[0], *tail.source.inputs[3:], tail.static_scale
-        inputs = experts, shares, None, w, bias, None, w_scale, *earlier
+        earlier = tail.source.inputs[0], *operands_of(tail.source), tail.static_scale
+        inputs = experts, shares, None, w, bias, None, *scales, *earlier
         nodes = tail.source, *tail.nodes, node
         return Call(Experts(last, first), inputs, (node,), nodes, f"{kernel}, on one list of pairs")
-    inputs = experts, shares, x, w, bias, x_scale, w_scale
+    inputs = experts, shares, x, w, bias, x_scale, *scales
     return Call(Experts(last), inputs, (node,), (node,), kernel)
 
 
@@ -54,13 +54,14 @@ def _matmul(tail: Tail) -> Matmul | None:
         return None
     format, x_format = linear.attrs["weight_format"], linear.attrs["x_format"]
     by_row = format and replace(format, rows=format.rows or 1)  # one scale is one for each row
-    if by_row not in PRODUCTS.get(x_format, ()):
+    if not multiplies(x_format, by_row):
         return None
     x, experts = linear.operands[:2]
-    count, rows, _ = weights_of(linear)["codes"].shape
+    weights = weights_of(linear)
+    count, rows, _ = weights["codes"].shape
     problem = replace(
         problem_of(tail),
-        scale_rows=(format.rows or rows) if format else 0,
+        scale_rows=0 if weights["scale"] is None else format.rows or rows,
         experts=count,
         repeats=1 if x.shape[-2] == experts.shape[-1] else int(experts.shape[-1]),
     )

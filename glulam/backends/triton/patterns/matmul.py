@@ -21,9 +21,11 @@ from glulam.quantization.formats import (
     FP8_PER_TENSOR,
     INT8_PER_ROW,
     MXFP8,
+    Format,
 )
+from glulam.quantization.woven import Woven
 
-PRODUCTS = {
+_PRODUCTS = {
     None: (None, INT8_PER_ROW),
     FP8_PER_TENSOR: (FP8_PER_TENSOR, FP8_PER_ROW),
     FP8_PER_ROW: (FP8_PER_ROW,),
@@ -31,7 +33,17 @@ PRODUCTS = {
     FP8_1X128: (FP8_128X128, FP8_1X128),
     MXFP8: (MXFP8,),
 }
-"""For each format of the input, the weight formats that the matmul kernels take."""
+"""For each format of the input, the weight formats that the kernels take besides `Woven`."""
+
+
+def multiplies(x_format: Format | None, format: Format | None) -> bool:
+    return isinstance(format, Woven) or format in _PRODUCTS.get(x_format, ())
+
+
+def operands_of(linear: Node) -> tuple[Node | None, ...]:
+    """Those that `Matmul` takes after the input, of which only a 4-bit weight has the last."""
+    first = 1 if linear.op == "linear" else 3
+    return (*linear.inputs, None)[first : first + 5]
 
 
 def match(graph: Graph, node: Node) -> Call | None:
@@ -39,7 +51,7 @@ def match(graph: Graph, node: Node) -> Call | None:
     linear = tail.source
     if not (has_constant_weights(linear) and has_values(linear) and tail.owns(graph, linear)):
         return None
-    known = linear.attrs["weight_format"] in PRODUCTS.get(linear.attrs["x_format"], ())
+    known = multiplies(linear.attrs["x_format"], linear.attrs["weight_format"])
     if not (known and _fits_epilogue(tail, linear)):
         return None
     problem, formula = _problem(tail, linear), tail.formula
@@ -50,7 +62,7 @@ def match(graph: Graph, node: Node) -> Call | None:
     kernel += " above 16 tokens, and each block's sums scaled up to 16" * problem.exponent_scales
     kernel += " (cuBLAS for token counts where it wins)" * problem.may_take_cublas
     function = Matmul(problem, linear.dtype, formula, tail.format, rescaled)
-    inputs = *linear.inputs, tail.static_scale, *tail.others
+    inputs = linear.inputs[0], *operands_of(linear), tail.static_scale, *tail.others
     return Call(function, inputs, tail.outputs, (linear, *tail.nodes), kernel)
 
 
@@ -81,14 +93,29 @@ def problem_of(tail: Tail) -> Problem:
     x, weight = linear.operands[0], weights_of(linear)["codes"]
     x_format, w_format = linear.attrs["x_format"], linear.attrs["weight_format"]
     rows, depth = weight.shape[-2:]
-    block = (w_format and w_format.columns) or 0
-    exponent_scales = bool(w_format and w_format.exponent_scale)
-    return Problem(
+    problem = Problem(
         channels=rows // 2 if tail.layout else rows,
         depth=depth,
         interleave=(tail.layout and tail.layout.interleave) or 0,
         x_bytes=x.dtype.itemsize,
         w_bytes=weight.dtype.itemsize,
+    )
+    if isinstance(w_format, Woven):
+        return replace(
+            problem,
+            depth=int(x.shape[-1]),
+            w_bytes=2,
+            scale_rows=int(weights_of(linear)["scale"] is not None),
+            widen=True,
+            group=w_format.columns,
+            span=w_format.span,
+            span_entries=w_format.span_entries,
+            is_fp4=w_format.is_fp4,
+        )
+    block = (w_format and w_format.columns) or 0
+    exponent_scales = bool(w_format and w_format.exponent_scale)
+    return replace(
+        problem,
         per_token=bool(x_format and x_format.rows and not block),
         scale_rows=(w_format and w_format.rows) or 0,
         block=block,
@@ -107,7 +134,7 @@ def _problem(tail: Tail, linear: Node) -> Problem:
     aligned = not (len(weight) % 16 or problem.depth % 16) and linear.dtype != torch.float32
     return replace(
         problem,
-        suits_cublas=w_scale is None or (one_scale and aligned),
+        suits_cublas=not linear.attrs["weight_format"] or (one_scale and aligned),
         has_residual=bool(tail.others) and not tail.layout,
         only_adds=_only_adds(tail, linear),
     )
