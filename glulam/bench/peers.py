@@ -28,7 +28,7 @@ Peer: TypeAlias = Callable[[Tensor, Weight, Weight], Tensor]
 
 
 def peer_weights(case: Case, block: Block) -> tuple[Weight, Weight]:
-    """A new copy of the merged weight and of `proj`'s, in the case's scheme unless it has 4 bits."""
+    """A new copy of the merged weight and of `proj`'s, in any 8-bit scheme of the case."""
     exact, weights = block.exact, []
     merged = torch.cat([exact.fc.weight, exact.gate.weight])
     for values, layer in ((merged, block.layer.fc), (exact.proj.weight.data, block.layer.proj)):

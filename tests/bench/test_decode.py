@@ -125,5 +125,5 @@ def test_a_whole_run(device, tmp_path, capsys, monkeypatch):
     out, err = capsys.readouterr()
     run = json.loads(out)
     assert run == json.loads((tmp_path / "run.json").read_text())
-    assert [result["failure"] for result in run["results"]] == [None] * 7 and err.count(" ms") == 7
+    assert [result["failure"] for result in run["results"]] == [None] * 8 and err.count(" ms") == 8
     assert [x["case"]["kind"] for x in run["results"] if x["name"] == PEER] == ["step", "prompt"]
