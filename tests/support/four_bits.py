@@ -26,7 +26,7 @@ def in_variant(module, variant):
         if name.endswith("group_index"):
             x.value = x[..., torch.randperm(x.shape[-1], generator=draw.manual_seed(0))]
         elif name.endswith(("prequant_scaling_factor", "global_scale")):
-            x.value = x * (0.5 + torch.rand(x.shape, generator=draw))
+            x.value = x * (0.5 + torch.rand(x.shape, generator=draw)).to(x.device)
         elif name.endswith("weights_scaling_factor") and x.dtype == torch.float32:
-            x.value = x * (torch.arange(x.shape[-2]) % 5 - 1).sign()[:, None]
+            x.value = x * (torch.arange(x.shape[-2], device=x.device) % 5 - 1).sign()[:, None]
     return result
