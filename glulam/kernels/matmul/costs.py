@@ -22,9 +22,7 @@ def tile_cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> fl
     loads = (width * (tile.tokens - missing) + tile.columns) / _L2_BYTES
     loads += width * missing / _ZERO_BYTES
     products = width * tile.tokens * tile.columns / _PRODUCT_BYTES
-    if problem.group:  # which are widened while the products run
-        products = _overlapped(products, 7, 0.3)
-    elif tile.widens:
+    if tile.widens:
         products += 1200 / 128
     elif problem.block:  # each block's sum is waited for, and then scaled
         products += (140 + 0.45 * tile.columns) / 128

@@ -42,7 +42,7 @@ def launch(
     """The tiles cover at most `places` rows."""
     fold, tokens = tile.fold, out.shape[-2]
     count = tile.count(problem, places)
-    programs = min(count, target_of(x.device).processors)
+    programs = min(count, tile.rounds * target_of(x.device).processors)
     if not (extras.lists and extras.lists.pairs is not None):  # or only the GPU knows the count
         programs = cdiv(count, cdiv(count, programs))  # as few as take no more waves, equally busy
     if not problem.experts:

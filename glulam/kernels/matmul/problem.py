@@ -126,6 +126,9 @@ class Tile:
     widens: bool = False
     """Whether the Hopper kernel widens the weight, so that its warp groups part the columns."""
 
+    rounds: int = 1
+    """The Hopper kernel's programs for each SM, of which one starts when the last has ended."""
+
     def count(self, problem: Problem, tokens: int) -> int:
         return cdiv(tokens, self.tokens) * cdiv(problem.columns, self.columns) * self.splits
 

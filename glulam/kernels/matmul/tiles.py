@@ -24,7 +24,7 @@ _SHAPES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
 def _widening_depths(problem: Problem) -> dict[int, int]:
     """The tokens of the tiles that widen 128 columns, with the depth of each one's steps."""
     if problem.group:
-        return {16: 512, 32: 256, 64: 256, 128: 128, 256: 64}
+        return {16: 512, 32: 512, 64: 256, 128: 128, 256: 128}
     return {32: 256, 64: 128, 128: 128, 256: 64}
 
 
@@ -77,7 +77,10 @@ def _of_experts(problem: Problem, tokens: int, target: Target) -> Tile:
     if tokens <= 16 and problem.interleave > 8:
         return Tile("ungated")
     if tokens > 128:
-        return _hopper(problem, height, 256, 128)
+        # Over many tiles, programs drift apart and miss each other's weights in L2. New ones start
+        # together: 5111 -> 4468 us for GLM-4.5-Air's block at 8192 tokens. FP8 only lost by it.
+        rounds = 3 if tokens > 512 and problem.w_bytes == 2 else 1
+        return replace(_hopper(problem, height, 256, 128), rounds=rounds)
     if tokens <= (16 if problem.block else 32):
         tile = replace(_hopper(problem, max(height, 16), 64, 256), stages=5)
     elif problem.block:
