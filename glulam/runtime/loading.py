@@ -55,7 +55,7 @@ def verify_files(folder: PathLike) -> EngineConfig:
     with files.explained("read", path), locked(path):
         config = files.read_config(path)
         for rank, record in enumerate(config.ranks):
-            files.open_rank(path, rank, record).close()
+            files.check_rank(path, rank, record)
         if config.language:
             config.language.read_tokenizer(path)
     return config

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -51,8 +52,26 @@ def tokenizer_in(folder: Path) -> set[str]:
     return set(language.checksums if language else ())
 
 
-def open_rank(folder: Path, rank: int, record: RankRecord) -> BinaryIO:
-    """A rank's file, if it is exactly the one that the config lists."""
+@contextmanager
+def open_rank(folder: Path, rank: int, record: RankRecord) -> Iterator[BinaryIO]:
+    """A rank's file. Its check takes as long as reading it, so both run at once.
+
+    TensorRT is given nothing before the check has ended.
+    """
+    path = current(folder, rank_file(rank))
+    with ThreadPoolExecutor(1) as pool:
+        check = pool.submit(check_rank, folder, rank, record)
+        if record.description.backend == "tensorrt" or not path.is_file():
+            check.result()
+        try:
+            with path.open("rb") as file:
+                yield file
+        finally:  # whose error says more than one from reading a damaged file
+            check.result()
+
+
+def check_rank(folder: Path, rank: int, record: RankRecord) -> None:
+    """Refuse a rank's file unless it is exactly the one that the config lists."""
     path = current(folder, rank_file(rank))
     if not path.is_file():
         fault = "is missing"
@@ -61,7 +80,7 @@ def open_rank(folder: Path, rank: int, record: RankRecord) -> BinaryIO:
     elif checksum(path) != record.sha256:
         fault = "does not match its checksum: it is damaged or of another build"
     else:
-        return path.open("rb")
+        return
     raise EngineError(f"{path} {fault}; copy the whole folder again, or build the engine again")
 
 
