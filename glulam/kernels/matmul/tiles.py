@@ -24,7 +24,7 @@ _SHAPES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
 def _widening_depths(problem: Problem) -> dict[int, int]:
     """The tokens of the tiles that widen 128 columns, with the depth of each one's steps."""
     if problem.group:
-        return {16: 512, 32: 512, 64: 256, 128: 128, 256: 128}
+        return {16: 512, 32: 256, 64: 256, 128: 128, 256: 64}
     return {32: 256, 64: 128, 128: 128, 256: 64}
 
 
