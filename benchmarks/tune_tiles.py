@@ -31,7 +31,7 @@ TABLE = tiles.choose_tile
 def candidates(problem, tokens):
     """The tiles that `choose_tile` ranks, or for few tokens those near its choice."""
     tile = TABLE(problem, tokens, target_of(torch.device("cuda")))
-    if problem.group and tokens <= 16:
+    if problem.group_size and tokens <= 16:
         options = itertools.product((256, 512), (1, 2, 4), (1, 2, 4))
         near = (
             tiles._hopper_widening(problem, max(tokens, 8 // n), d, s, n) for d, s, n in options

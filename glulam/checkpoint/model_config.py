@@ -59,6 +59,9 @@ def _mlps(model: PretrainedModel) -> Config | None:
 
 
 def _refuse_differences(model: PretrainedModel, settings: Config) -> None:
+    for module in model.modules():
+        if hasattr(module, "check_savable"):
+            module.check_savable()  # type: ignore[operator]
     cls, text = type(model), encoded(settings)
     try:
         config = cls.config_class.from_dict(parse_json(CONFIG, text, nulls=True))

@@ -102,6 +102,7 @@ class Packed(Format):
             if self.zero_points:
                 values = values - (parts["zero_points"].float() - MIDDLE).index_select(1, groups)
             return values * scale.index_select(1, groups)
+        values = values[:, : self.columns and self.columns * scale.shape[1]]
         blocks = in_groups(values, self.columns)
         if self.zero_points:
             blocks = blocks - (parts["zero_points"].float() - MIDDLE)[..., None]

@@ -49,7 +49,7 @@ class Woven(Format):
             raise ArgumentError(f"{self!r} is neither INT4 nor FP4")
 
     def __str__(self) -> str:
-        return f"woven {'fp4' if self.is_fp4 else 'int4'} 1x{self.columns}"
+        return f"{'fp4' if self.is_fp4 else 'int4'} repacked in blocks of {self.columns}"
 
     @property
     def is_fp4(self) -> bool:

@@ -6,13 +6,13 @@ import pytest
 import torch
 from support.backends import GPU, HERE
 from support.experts import block
-from support.four_bits import VARIANTS, in_variant
+from support.four_bits import INT4, VARIANTS, in_variant
 from support.launches import kernels_of
 from support.oracle import relative_error
 from support.sm90 import compile_launches
 
 import glulam
-from glulam.backends.triton.gates import weights_of
+from glulam.backends.triton.weights import weights_of
 from glulam.kernels.matmul import tiles
 from glulam.kernels.target import Target
 from glulam.layers import ColumnLinear, GatedMLP, RowLinear
@@ -44,11 +44,14 @@ def test_weaving_keeps_every_value(variant, columns):
 @pytest.mark.parametrize("size", [1e-9, 1e6])
 @pytest.mark.parametrize("variant", KINDS)
 def test_float16_takes_scales_beyond_its_range(variant, size):
-    exact = ColumnLinear(128, 16, bias=False)
-    exact.weight.value = torch.randn(16, 128) * size
-    layer = glulam.quantize_model(exact, VARIANTS[variant]).half()
+    """The second rank's last group is only padding."""
+    exact = RowLinear(3 * VARIANTS[variant].weight.columns, 16, bias=False)
+    exact.weight.value = torch.randn(exact.weight.shape) * size
+    whole = glulam.quantize_model(exact, VARIANTS[variant]).half()
+    layer = glulam.shard(whole, glulam.Mapping(2, 1, tp_size=2))
+    layer.tp_group = None
     engine = glulam.build(layer, backend="triton")
-    x = (torch.randn(3, 128) * (1e4 if size < 1 else 2e-4)).half()
+    x = (torch.randn(3, layer.in_features) * (1e4 if size < 1 else 2e-4)).half()
     assert relative_error(engine(x.to(engine.device)), layer(x)) < 2e-3
 
 
@@ -69,6 +72,24 @@ def test_a_saved_engine_stays_packed_and_runs_in_kernels(variant, tmp_path):
     names = [name for name in kernels_of(engine, x.half()) if name != "add_splits"]
     product = ["_take_columns"] * ("ordered" in variant) + ["matmul"]
     assert [re.sub("hopper_|streaming_", "", name) for name in names] == product * 2
+
+
+@HERE
+@pytest.mark.parametrize("variant", KINDS)
+def test_an_engine_holds_one_copy_of_a_layer_that_it_uses_twice(variant):
+    layer, x = in_variant(ColumnLinear(64, 64), variant), torch.randn(2, 64)
+    engine = glulam.build(torch.nn.Sequential(layer, layer), backend="triton")
+    first, second = (node for node in engine._program.graph.nodes if node.op == "linear")
+    assert first.inputs[1:] == second.inputs[1:]
+    expected = layer(layer(x))
+    layer.bias.data += 100
+    assert_close(engine(x.to(engine.device)), expected)
+
+
+@pytest.mark.parametrize("size", [1, 24])
+def test_groups_of_any_size(size):
+    layer = glulam.quantize_model(ColumnLinear(65, 4), INT4.varied(group_size=size))
+    assert torch.equal(woven_values(layer), layer.dequantized())
 
 
 def launch_each_kind():

@@ -198,10 +198,9 @@ def test_nothing_drops_a_branch(pair, tmp_path):
     expected, mlp = model(IDS), model.transformer.layers[0].mlp
     with pytest.raises(ArgumentError, match="already in int8_weight_only"):
         quantized(model, "int8")
-    with pytest.raises(ArgumentError, match=r"lora is a LoraBranch.*checkpoint cannot hold"):
-        glulam.save_checkpoint(model, tmp_path)
-    with pytest.raises(ArgumentError, match="cannot hold an adapter"):
-        glulam.save_checkpoint(mlp, tmp_path)
+    for adapted in (model, mlp):
+        with pytest.raises(ArgumentError, match="cannot hold an adapter"):
+            glulam.save_checkpoint(adapted, tmp_path)
     assert not list(tmp_path.iterdir())
     head = quantized(model, exclude=["transformer"], include=["lm_head"])
     assert relative_error(head(IDS), expected) < 0.02

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 
+from glulam.backends.triton.weights import has_constant_weights, weights_of, with_weights
 from glulam.formula.gates import GATE_FIRST, GateLayout
 from glulam.graph.node import Graph, Node
 from glulam.graph.shapes import resized
@@ -24,40 +23,6 @@ def gate_parts(graph: Graph, pointwise: Node) -> tuple[Node, Node] | None:
         if alike and a.attrs["gate"] and not b.attrs["gate"]:
             return a, b
     return None
-
-
-def _weight_at(linear: Node) -> int:
-    """The weight's place among the inputs. The bias, the input's scale and other parts follow."""
-    return 1 if linear.op == "linear" else 3
-
-
-def _weight_nodes(linear: Node) -> tuple[Node | None, ...]:
-    weight, bias, _, *parts = linear.inputs[_weight_at(linear) :]
-    return weight, bias, *parts
-
-
-def has_constant_weights(node: Node, *ops: str) -> bool:
-    is_linear = node.op in (ops or ["linear"])
-    return is_linear and all(x is None or x.op == "constant" for x in _weight_nodes(node))
-
-
-def weights_of(linear: Node) -> dict[str, Any]:
-    """The tensors of the "bias" and of the weight's parts, or None for those that it lacks."""
-    format = linear.attrs["weight_format"]
-    others = ["groups"] if isinstance(format, Woven) else list(format.parts if format else ())[2:]
-    names = "codes", "bias", "scale", *others
-    values = (x and x.attrs["value"] for x in _weight_nodes(linear))
-    return dict(zip(names, values, strict=True))
-
-
-def with_weights(
-    linear: Node, weights: Mapping[str, Any], format: Format | None, path: str, x: Node
-) -> Node:
-    """The same linear of `x`, with other tensors, which are named as by `weights_of`."""
-    codes, bias, *parts = (w if w is None else Node.constant(w, path) for w in weights.values())
-    at = _weight_at(linear)
-    inputs = x, *linear.inputs[1:at], codes, bias, linear.inputs[at + 2], *parts
-    return Node.of(linear.op, inputs, {**linear.attrs, "weight_format": format}, path)
 
 
 def merge_gates(graph: Graph) -> Graph:

@@ -17,9 +17,10 @@ def freeze(graph: Graph, arrange: Callable[[Graph], Graph]) -> Graph:
     that it leaves alone are copied afterwards, so that no weight is ever held a third time.
     """
     shared = simplified(graph)
+    borrowed = {id(node.attrs["value"]) for node in shared.nodes if node.op == "constant"}
 
     def copied(old: Node, new: Node) -> Node:
-        if old.op != "constant" or old not in shared.users:
+        if old.op != "constant" or id(old.attrs["value"]) not in borrowed:
             return new
         value = old.attrs["value"].clone(memory_format=torch.contiguous_format)
         return Node.constant(value, old.path)

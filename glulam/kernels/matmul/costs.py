@@ -17,7 +17,7 @@ all SMs, and multiplied in one SM."""
 
 def tile_cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> float:
     """The busiest SM's time, or the memory's."""
-    width = 4 if problem.group else 2 if tile.widens else 1
+    width = 4 if problem.group_size else 2 if tile.widens else 1
     missing = max(0, tile.tokens - (tokens - 16))  # a size class also holds fewer tokens
     loads = (width * (tile.tokens - missing) + tile.columns) / _L2_BYTES
     loads += width * missing / _ZERO_BYTES

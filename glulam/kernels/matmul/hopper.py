@@ -23,7 +23,7 @@ from glulam.kernels.matmul.problem import Extras
 def _compute(ring, count, place, extras, GROUP, P, T, FORMULA):
     """One warp group's part of one tile."""
     token, column, split, tokens = place[2], place[3], place[4], place[5]
-    if P.group:
+    if P.group_size:
         total, count = sum_four_bits(ring, count, column, split, extras, GROUP, P, T)
         finish(total, place, extras, P, T, FORMULA)
     elif T.widens:

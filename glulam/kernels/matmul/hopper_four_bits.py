@@ -51,7 +51,7 @@ def _widened(entries, word, COLUMN: gl.constexpr, DTYPE: gl.constexpr, P: gl.con
     zero = gl.full(word.shape, base + 8, DTYPE, word.type.layout)
     if P.is_fp4:  # two bytes become floats at once, and the empty instruction keeps them together
         word = word.to(gl.int32)
-        byte: gl.constexpr = COLUMN // P.group
+        byte: gl.constexpr = COLUMN // P.group_size
         if DTYPE == gl.bfloat16:
             word = (word >> 4 if byte % 2 else word << 4) & 0x0FF00FF0 | 0x70007000
         else:

@@ -107,7 +107,7 @@ class Matmul:
             constants = Constants(problem), Constants(tile), formula, early
             kernel(*operands, extras, tokens, *constants, num_warps=tile.warps, launch_pdl=early)
 
-        out, w = y, w.view(torch.int16) if problem.group else w
+        out, w = y, w.view(torch.int16) if problem.group_size else w
         if problem.exponent_scales and not tile.scales_mxfp8_sums:  # once, not for each weight tile
             scales: Any = {
                 "input_scales": [extras.x_scale.view(len(x), -1)],

@@ -47,7 +47,7 @@ class Problem:
     """Whether those scales are E8M0 bytes, as in MXFP8."""
     widen: bool = False
     """Whether codes are made 16 bits wide before they are multiplied."""
-    group: int = 0
+    group_size: int = 0
     """Columns to a scale if the weight has 4 bits. The next three are then as in `Woven`."""
     span: int = 0
     span_entries: int = 0
@@ -71,17 +71,17 @@ class Problem:
     @property
     def packing(self) -> int:
         """The columns in one entry of the weight."""
-        return 4 if self.group else 1
+        return 4 if self.group_size else 1
 
     @property
     def entries(self) -> int:
         """Those in one row of the weight."""
-        return 16 * cdiv(self.depth, 64) if self.group else self.depth
+        return 16 * cdiv(self.depth, 64) if self.group_size else self.depth
 
     @property
     def row_groups(self) -> int:
         """The entries that each row has in `Extras.groups`."""
-        return self.group and cdiv(self.depth, self.span) * self.span_entries
+        return self.group_size and cdiv(self.depth, self.span) * self.span_entries
 
     @property
     def row_bytes(self) -> int:

@@ -19,8 +19,12 @@ from glulam.kernels.matmul.epilogue import (
 from glulam.kernels.matmul.pairs import expert_at, moved, place_count, tokens_at
 from glulam.kernels.matmul.problem import Extras
 from glulam.kernels.numbers import exponent_value
+from glulam.quantization.woven import E5M3_BIAS
 
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
+_E5M3_OFFSET = tl.constexpr(127 + 14 - E5M3_BIAS << 3)
+"""It makes a byte a float32's top bits, times the 2^14 that an E2M1 code lacks as a float16."""
 
 
 @triton.jit
@@ -56,8 +60,8 @@ def _unwoven(w_rows, groups, start, P: tl.constexpr, T: tl.constexpr, EVEN: tl.c
     at = groups[:, None, None] + column // P.span * (P.parts * P.channels * P.span_entries)
     if P.is_fp4:
         values = (codes >> 1 << 9 | (codes & 1) << 15).to(tl.int16).to(tl.float16, bitcast=True)
-        bits = tl.load(at + column % P.span // P.group).to(tl.int32) + (112 << 3) << 20
-        weights = values.to(tl.float32) * bits.to(tl.float32, bitcast=True)  # as float16's would
+        bits = tl.load(at + column % P.span // P.group_size).to(tl.int32) + _E5M3_OFFSET << 20
+        weights = values.to(tl.float32) * bits.to(tl.float32, bitcast=True)
     else:
         zero = tl.load(at + 1).to(tl.float32) if P.span_entries == 2 else 8.0
         weights = (codes.to(tl.float32) - zero) * tl.load(at).to(tl.float32)
@@ -81,7 +85,7 @@ def _sum_over_depth(w_rows, x_rows, present, scales, first, SPAN, P: tl.constexp
     integer: tl.constexpr = x_rows.dtype.element_ty == tl.int8
     total = tl.zeros((T.columns, T.tokens), tl.int32 if integer else tl.float32)
     for step in tl.range(0, SPAN, T.depth, num_stages=T.stages):
-        if P.group:
+        if P.group_size:
             a = _unwoven(w_rows, scales, first + step, P, T, even)
         else:
             a = _load(w_rows, first + step, None, P.depth, T.depth, even)
@@ -154,7 +158,7 @@ def streaming_matmul(
     w_rows = w + row.to(tl.int64) * P.entries
     x_rows = x + (token // P.repeats).to(tl.int64) * P.depth
     scales = None
-    if P.group:
+    if P.group_size:
         scales = extras.groups + row * P.span_entries
     elif P.block:
         scales = (

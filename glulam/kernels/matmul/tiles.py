@@ -23,7 +23,7 @@ _SHAPES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
 
 def _widening_depths(problem: Problem) -> dict[int, int]:
     """The tokens of the tiles that widen 128 columns, with the depth of each one's steps."""
-    if problem.group:
+    if problem.group_size:
         return {16: 512, 32: 256, 64: 256, 128: 128, 256: 64}
     return {32: 256, 64: 128, 128: 128, 256: 64}
 
@@ -48,7 +48,7 @@ def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
         if tokens > 64 and problem.suits_cublas and problem.w_bytes > 1:
             return Tile("cublas")
         return _streaming(problem, tokens, target)
-    if problem.group and tokens <= 16:
+    if problem.group_size and tokens <= 16:
         return _few_of_four_bits(problem, tokens, target)
     if problem.widen and tokens > 16:
         return _fastest(problem, tokens, target)[1]
@@ -71,7 +71,7 @@ def _of_experts(problem: Problem, tokens: int, target: Target) -> Tile:
     if not (target.gluon and _suits_hopper(problem, tokens)):
         return _general(problem, tokens, target)
     height = min(next_power_of_2(tokens), 128)
-    if problem.group or (problem.widen and tokens > 16):
+    if problem.group_size or (problem.widen and tokens > 16):
         height = max(height, 16)
         return _hopper_widening(problem, height, _widening_depths(problem)[height], 1)
     if tokens <= 16 and problem.interleave > 8:
@@ -112,7 +112,7 @@ def _suits_hopper(problem: Problem, tokens: int) -> bool:
     """Whether rows are aligned as TMA needs, and the operands are fit for the tensor cores."""
     if problem.x_bytes > 2 or problem.row_bytes % 16 or problem.channels % 16:
         return False
-    if problem.group:
+    if problem.group_size:
         return problem.depth % 8 == 0 and problem.interleave in (0, 8)
     if problem.widen:  # for few tokens, MXFP8 scales each block's sums instead
         by_blocks = problem.exponent_scales and problem.depth % 128 == 0
@@ -125,7 +125,7 @@ def _suits_hopper(problem: Problem, tokens: int) -> bool:
 
 def _general(problem: Problem, tokens: int, target: Target) -> Tile:
     """Takes any problem, within the 99 kB of shared memory that every GPU since Ampere has."""
-    if problem.group:
+    if problem.group_size:
         height = min(max(next_power_of_2(tokens), 16), 128 // problem.x_bytes)
         return Tile("streaming", height, 64, 256 // problem.x_bytes, stages=2)
     # Given a larger tile, Triton widens weights into Blackwell's tensor memory and takes TF32.
@@ -208,9 +208,9 @@ def _hopper(
 
 def _hopper_widening(problem: Problem, tokens: int, depth: int, splits: int, fold: int = 1) -> Tile:
     step = 2 * tokens * fold * depth + 128 * depth * problem.w_bytes // problem.packing
-    epilogue = min(256 * tokens * fold, 32 * 1024) if problem.group else 0
+    epilogue = min(256 * tokens * fold, 32 * 1024) if problem.group_size else 0
     stages = min((_SHARED_MEMORY - epilogue) // step, 12)
-    if not (problem.group and problem.experts):
+    if not (problem.group_size and problem.experts):
         stages = min(stages, cdiv(problem.depth, depth * splits * fold))
     shape = tokens, 128 // fold, depth, max(2, stages)
     return Tile("hopper", *shape, splits=splits, fold=fold, widens=True)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from glulam.backends.interpreter import Call
-from glulam.backends.triton.gates import has_constant_weights, weights_of
-from glulam.backends.triton.patterns.matmul import is_laid_out, multiplies, operands_of, problem_of
+from glulam.backends.triton.patterns.matmul import is_laid_out, multiplies, problem_of
 from glulam.backends.triton.patterns.tail import FLOATS, Tail, has_values, tail_at
+from glulam.backends.triton.weights import has_constant_weights, operands_of, weights_of
 from glulam.graph.node import Graph, Node
 from glulam.kernels.matmul.grouped import Experts
 from glulam.kernels.matmul.launch import Matmul

@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from glulam.backends.interpreter import Call
-from glulam.backends.triton.gates import has_constant_weights, weights_of
 from glulam.backends.triton.patterns.tail import Tail, has_values, tail_at
+from glulam.backends.triton.weights import has_constant_weights, operands_of, weights_of
 from glulam.formula.gates import GateLayout
 from glulam.formula.tracing import Formula, trace
 from glulam.graph.node import Graph, Node
@@ -38,12 +38,6 @@ _PRODUCTS = {
 
 def multiplies(x_format: Format | None, format: Format | None) -> bool:
     return isinstance(format, Woven) or format in _PRODUCTS.get(x_format, ())
-
-
-def operands_of(linear: Node) -> tuple[Node | None, ...]:
-    """Those that `Matmul` takes after the input, of which only a 4-bit weight has the last."""
-    first = 1 if linear.op == "linear" else 3
-    return (*linear.inputs, None)[first : first + 5]
 
 
 def match(graph: Graph, node: Node) -> Call | None:
@@ -107,7 +101,7 @@ def problem_of(tail: Tail) -> Problem:
             w_bytes=2,
             scale_rows=int(weights_of(linear)["scale"] is not None),
             widen=True,
-            group=w_format.columns,
+            group_size=w_format.columns,
             span=w_format.span,
             span_entries=w_format.span_entries,
             is_fp4=w_format.is_fp4,
