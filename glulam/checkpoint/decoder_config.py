@@ -89,9 +89,7 @@ def llama_config(settings: Config, dtype: torch.dtype) -> LLaMAConfig:
             norm_epsilon=settings["rms_norm_eps"],
             hidden_act=family.hidden_act(settings),
             gated_mlp="gate" in family.linears,
-            mlp_bias=flag_in(settings, family.bias)
-            if isinstance(family.bias, str)
-            else family.bias,
+            mlp_bias=family.has_bias(settings),
             mlp_options=family.options(settings) or None,
             layer_options=layers if any(layers) else None,
             tie_word_embeddings=flag_in(settings, "tie_word_embeddings"),

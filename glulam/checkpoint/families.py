@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from glulam.checkpoint import mixtures
 from glulam.checkpoint.assemble import listed, refuse_unclaimed
-from glulam.checkpoint.config import Config, number_in, section
+from glulam.checkpoint.config import Config, flag_in, number_in, section
 from glulam.checkpoint.mixtures import Mixture
 from glulam.errors import CheckpointError
 from glulam.layers.moe import BlockConfig
@@ -48,13 +48,20 @@ _NOT_TEXT = re.compile(r"(^|\.)(vision|visual|audio|mtp)")
 
 @dataclass(frozen=True)
 class Family:
-    """One way to store an MLP. The fields that end in `_key` name entries of the config.
+    """One way to store an MLP. A field that ends in `_key` names an entry of the config, if any.
 
     `block` is a pattern for the end of the path of the module that holds `linears`, which are
     keyed by our names. `others` are its children that are no part of the MLP. `bias` is whether
     the linears have one, or the key that tells. A `packed` fc holds the gate, then the linear part.
     A `clamped` family computes SwiGLU-OAI, whatever its config names. `experts` describes the
-    layers that have a block of experts in the place of this MLP.
+    layers that have a block of experts in the place of this MLP. In `ffn_key`, "{side}" stands for
+    "encoder" or "decoder".
+
+    `variant` gives the fields that a config changes, or refuses it. `respelled` has the fields that
+    differ under the MLP's other names, where files and versions of transformers disagree.
+
+    Where the block's `forward` does more than the MLP, such as attention or a residual, `inline`
+    names its activation's module. `dropout` is its attribute for a rate that no module applies.
     """
 
     linears: Mapping[str, str]
@@ -71,6 +78,17 @@ class Family:
     clamped: bool = False
     experts: Mixture | None = None
     is_registered: bool = False
+    layers_key: str = "num_hidden_layers"
+    bias_if_unset: bool = False
+    variant: Callable[[Config], dict[str, Any]] | None = None
+    respelled: Mapping[str, Any] = field(default_factory=dict)
+    inline: str = ""
+    dropout: str = ""
+
+    def has_bias(self, config: Config) -> bool:
+        if isinstance(self.bias, bool):
+            return self.bias
+        return flag_in(config, self.bias) if self.bias in config else self.bias_if_unset
 
     def options(self, config: Config) -> dict[str, Any]:
         """The keywords of our layer."""
@@ -104,10 +122,10 @@ class Family:
         return BlockConfig(*sizes, act, experts.bias, dtype, {}, options, moe=moe)
 
     def stored_as(self, names: Iterable[str]) -> Family:
-        """For a block that has these names. MiniMax-M3 packs its fc only in memory."""
-        if self.clamped and any(name.startswith("gate_proj.") for name in names):
-            return replace(self, linears=_LLAMA.linears, packed=False)
-        return self
+        """The spelling of a model that has these names of tensors or modules."""
+        other = replace(self, **self.respelled)
+        fc = re.compile(rf"(^|\.){other.block}\.{re.escape(other.linears['fc'])}(\.|$)")
+        return other if any(fc.search(x) and not _NOT_TEXT.search(x) for x in names) else self
 
     def strangers(self, names: Iterable[str]) -> list[str]:
         """Which of these names, given from the block down, are in it and not of its linears."""
@@ -136,7 +154,34 @@ class Family:
         return blocks
 
 
+def _t5(config: Config) -> dict[str, Any]:
+    kind = str(config.get("feed_forward_proj", "relu"))
+    fields: dict[str, Any] = {
+        "activation": {"gated-gelu": "gelu_new"}.get(kind, kind.split("-")[-1])
+    }
+    if config.get("is_gated_act", kind.startswith("gated-")):
+        fields["linears"] = {"fc": "wi_0", "gate": "wi_1", "proj": "wo"}
+    return fields
+
+
+def _bloom(config: Config) -> dict[str, Any]:
+    if flag_in(config, "slow_but_exact") and config.get("pretraining_tp", 1) != 1:
+        raise CheckpointError(
+            "slow_but_exact with a pretraining_tp above 1 leaves out the MLP's last bias, which "
+            "glulam does not implement"
+        )
+    return {}
+
+
+def _dinov2(config: Config) -> dict[str, Any]:
+    if not flag_in(config, "use_swiglu_ffn"):
+        return {}
+    packed = {"linears": {"fc": "weights_in", "proj": "weights_out"}, "packed": True}
+    return packed | {"activation_key": "", "activation": "silu", "respelled": _UNPACKED}
+
+
 _LLAMA = Family({"fc": "gate_proj", "gate": "up_proj", "proj": "down_proj"}, bias="mlp_bias")
+_UNPACKED = {"linears": _LLAMA.linears, "packed": False}
 _GEMMA = replace(_LLAMA, activation="gelu_pytorch_tanh", renamed={"gelu": "gelu"})
 _GEMMA2 = replace(_GEMMA, activation_key="hidden_activation", renamed={})
 _PHI3 = Family({"fc": "gate_up_proj", "proj": "down_proj"}, packed=True)
@@ -165,15 +210,72 @@ _T5 = Family(
     activation="relu",
     hidden_key="d_model",
     ffn_key="d_ff",
+    variant=_t5,
+)
+_PHI = Family({"fc": "fc1", "proj": "fc2"}, activation="gelu_new", bias=True)
+_NEOX = Family({"fc": "dense_h_to_4h", "proj": "dense_4h_to_h"}, activation="gelu", bias=True)
+_FALCON = replace(
+    _NEOX, block=_GPT2.block, activation_key="activation", ffn_key="ffn_hidden_size", bias="bias"
+)
+_BLOOM = replace(
+    _NEOX,
+    block=_GPT2.block,
+    activation_key="",
+    activation="gelu_fast",
+    ffn_key="",
+    variant=_bloom,
+    inline="gelu_impl",
+)
+_STARCODER2 = Family(
+    _GPT2.linears,
+    activation="gelu_pytorch_tanh",
+    bias="use_bias",
+    bias_if_unset=True,
+    dropout="residual_dropout",
+)
+_OPT = Family(
+    _PHI.linears,
+    block=r"layers\.(\d+)",
+    activation_key="activation_function",
+    activation="relu",
+    ffn_key="ffn_dim",
+    bias="enable_bias",
+    bias_if_unset=True,
+    others=("self_attn", "self_attn_layer_norm", "final_layer_norm"),
+    inline="activation_fn",
+)
+_WHISPER = replace(
+    _OPT,
+    activation="gelu",
+    hidden_key="d_model",
+    ffn_key="{side}_ffn_dim",
+    layers_key="",  # its num_hidden_layers counts only the encoder's
+    bias=True,
+    others=(*_OPT.others, "encoder_attn", "encoder_attn_layer_norm"),
+    dropout="activation_dropout",
+)
+_VIT = replace(
+    _BERT,
+    others=("attention", "layernorm_before", "layernorm_after"),
+    respelled={"linears": _PHI.linears, "block": _PHI.block, "others": ()},
+)
+_DINOV2 = replace(
+    _PHI, block=r"encoder\.layer\.(\d+)\.mlp", activation="gelu", ffn_key="", variant=_dinov2
 )
 _SPARSE = replace(_LLAMA, block=r"layers\.(\d+)\.(?:mlp|block_sparse_moe|feed_forward)")
-_CLAMPED = replace(_PHI3, block=_SPARSE.block, clamped=True)
+_CLAMPED = replace(_PHI3, block=_SPARSE.block, clamped=True, respelled=_UNPACKED)
 
 FAMILIES = {
     model_type: family
     for model_types, family in (
         ("llama smollm3 granite mistral ministral ministral3 qwen2 qwen3 olmo2", _LLAMA),
         ("qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen3_vl_text qwen3_5_text", _LLAMA),
+        (
+            "olmo olmo3 cohere cohere2 exaone4 hunyuan_v1_dense stablelm",
+            replace(_LLAMA, bias=False),
+        ),
+        ("seed_oss", replace(_LLAMA, dropout="residual_dropout")),
+        ("ernie4_5", replace(_LLAMA, bias="use_bias")),
         ("gemma", _GEMMA),
         ("gemma2 gemma3 gemma3_text", _GEMMA2),
         ("phi3 glm glm4", _PHI3),
@@ -181,6 +283,16 @@ FAMILIES = {
         ("gpt2", _GPT2),
         ("bert roberta xlm-roberta", _BERT),
         ("t5", _T5),
+        ("phi", _PHI),
+        ("gpt_neox", _NEOX),
+        ("falcon", _FALCON),
+        ("bloom", _BLOOM),
+        ("gptj", replace(_GPT2, linears={"fc": "fc_in", "proj": "fc_out"}, transposed=False)),
+        ("starcoder2", _STARCODER2),
+        ("opt", _OPT),
+        ("whisper", _WHISPER),
+        ("vit", _VIT),
+        ("dinov2", _DINOV2),
         ("mixtral", replace(_SPARSE, experts=mixtures.MIXTRAL)),
         ("qwen2_moe", replace(_SPARSE, experts=mixtures.QWEN2)),
         ("qwen3_moe", replace(_SPARSE, experts=mixtures.QWEN3)),
@@ -229,10 +341,5 @@ def family_of(config: Config) -> Family:
             f"model_type is {model_type!r}, whose MLP glulam does not implement; "
             f"it has {', '.join(sorted(FAMILIES))}"
         )
-    if (family := FAMILIES[model_type]).linears is not _T5.linears:
-        return family
-    kind = str(config.get("feed_forward_proj", "relu"))
-    family = replace(family, activation={"gated-gelu": "gelu_new"}.get(kind, kind.split("-")[-1]))
-    if config.get("is_gated_act", kind.startswith("gated-")):
-        return replace(family, linears={"fc": "wi_0", "gate": "wi_1", "proj": "wo"})
-    return family
+    family = FAMILIES[model_type]
+    return replace(family, **family.variant(config)) if family.variant else family

@@ -71,8 +71,8 @@ def _refuse_changes(model: Any, width: int, is_registered: bool) -> None:
     """Whoever registered a family vouches for its code. Any other's must be transformers' own."""
     cls = next(x for x in type(model).__mro__ if "forward" in vars(x))
     with torch.device("meta"):
-        fresh = cls(copy.deepcopy(model.config)) if is_registered or _is_stock(cls) else None
-    patched = (p for p, x in model.named_modules() if not (is_registered or _is_stock(type(x))))
+        fresh = cls(copy.deepcopy(model.config)) if is_registered or is_stock(cls) else None
+    patched = (p for p, x in model.named_modules() if not (is_registered or is_stock(type(x))))
     change = fresh and first_change(model, fresh, width)
     if not change and (path := next(patched, None)) is not None:
         change = f"{path or 'the model'} has a forward that is not transformers'"
@@ -88,5 +88,5 @@ def _refuse_changes(model: Any, width: int, is_registered: bool) -> None:
         )
 
 
-def _is_stock(cls: Any) -> bool:
+def is_stock(cls: Any) -> bool:
     return str(getattr(cls.forward, "__module__", "")).startswith(("transformers.", "torch.nn."))

@@ -64,6 +64,7 @@ class AcceleratedMLP(Graft):
     engine: Engine | None
     _path: str
     _backend: str | None
+    _dropout = ""
 
     @classmethod
     def swap(cls, host: HostMLP, mlp: MLP, backend: str | None) -> None:
@@ -78,9 +79,9 @@ class AcceleratedMLP(Graft):
 
     def _take_parts(self, host: HostMLP, mlp: MLP) -> None:
         """Remember where each part is. BERT's last linear is `_outside` this module."""
-        self._parts = [(self._modules, name, part) for name, part in self.named_children()]
+        self._parts = [(self._modules, name, part) for name, part in host.parts.items()]
         self._aliases, self._outside = [], []
-        self.mlp = mlp
+        self.mlp, self._dropout = mlp, host.family.dropout
         for _, name, _ in self._parts:  # after `mlp`, so that the parameters go by our names
             self._modules[name] = self._modules.pop(name)
         for name, ours in mlp.named_linears().items():
@@ -121,6 +122,8 @@ class AcceleratedMLP(Graft):
             return "a global hook"
         if self._outside and self.engine is None and _is_hooked(self):
             return "a hook on BERT's activations"
+        if self.training and self._dropout and getattr(self, self._dropout):
+            return "dropout in training mode"
         for siblings, name, part in self._parts:
             if isinstance(part, torch.nn.Dropout) and part.training and part.p:
                 return "dropout in training mode"
@@ -154,10 +157,13 @@ class AcceleratedMLP(Graft):
         if self.mlp.tp_size > 1 and self._wrapped():
             raise ArgumentError(f"{self._path} is divided among ranks, and cannot run {needed}")
         if not _is_hooked(self.mlp):
-            return super().forward(x)
+            return self._call_parts(x)
         hooked = copy.copy(self.mlp)  # which runs the hooks on our layer around the parts
-        vars(hooked)["forward"] = super().forward
+        vars(hooked)["forward"] = self._call_parts
         return hooked(x)
+
+    def _call_parts(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x)
 
     def _built(self) -> Any:
         if self.mlp is not None:

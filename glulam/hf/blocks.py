@@ -53,6 +53,11 @@ class HostMLP:
         return self.model.get_submodule(self._owners[0])
 
     @property
+    def parts(self) -> dict[str, torch.nn.Module]:
+        """The children of `module` that belong to the MLP."""
+        return dict(self.module.named_children())
+
+    @property
     def first(self) -> torch.nn.Module:
         """The module to watch for the MLP's input."""
         return next(iter(self.linears.values()))

@@ -10,6 +10,7 @@ from glulam.checkpoint.families import family_of, text_config
 from glulam.errors import ArgumentError
 from glulam.hf.blocks import HostMLP
 from glulam.hf.experts import HostExperts
+from glulam.hf.inline import HostInline
 
 
 def mlps_of(model: Any) -> list[HostMLP]:
@@ -21,11 +22,12 @@ def mlps_of(model: Any) -> list[HostMLP]:
             "for glulam's own layers use quantize_model, shard and build"
         )
     config = text_config(settings.to_dict())
-    family = family_of(config)
-    blocks = family.blocks(name for name, _ in model.named_modules())
+    names = [name for name, _ in model.named_modules()]
+    family = family_of(config).stored_as(names)
+    dense = HostInline if family.inline else HostMLP
 
     def host(path: str) -> HostMLP:
         is_sparse = family.experts and hasattr(model.get_submodule(path), "experts")
-        return (HostExperts if is_sparse else HostMLP)(model, path, family, config)
+        return (HostExperts if is_sparse else dense)(model, path, family, config)
 
-    return list(map(host, blocks.values()))
+    return list(map(host, family.blocks(names).values()))

@@ -14,6 +14,7 @@ from glulam.hf.accelerated import AcceleratedMLP
 from glulam.hf.blocks import HostMLP
 from glulam.hf.experts import AcceleratedExperts, HostExperts, Inputs
 from glulam.hf.hosts import mlps_of
+from glulam.hf.inline import AcceleratedInline, HostInline
 from glulam.layers.mlp import MLP
 from glulam.mapping import Mapping
 from glulam.quantization.schemes import Scheme, SchemeLike, as_scheme
@@ -23,6 +24,8 @@ from glulam.transforms.report import Report, layer_error
 from glulam.transforms.shard import shard
 
 __all__ = ["accelerate"]
+
+_GRAFTS = {HostMLP: AcceleratedMLP, HostInline: AcceleratedInline, HostExperts: AcceleratedExperts}
 
 
 def accelerate(
@@ -57,8 +60,7 @@ def accelerate(
         layers = _quantized(model, hosts, wanted, chosen, calibration, report)
     for host, mlp in layers:
         part = shard(mlp, mapping) if mapping and mapping.has_tp() else mlp
-        kind = AcceleratedExperts if isinstance(host, HostExperts) else AcceleratedMLP
-        kind.swap(host, part, backend)
+        _GRAFTS[type(host)].swap(host, part, backend)
         if host is hosts[0]:
             _forbid_save_pretrained(model)
     return model

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.models import (
     FFN,
     HIDDEN,
@@ -69,10 +70,89 @@ def test_t5s_variants(kind, tmp_path):
     assert_matches(tmp_path, model)
 
 
-def test_gpt2_without_its_prefix(tmp_path):
-    model = small_model("gpt2").transformer
+@pytest.mark.parametrize(
+    "model_type", ["gpt2", "olmo", "phi", "falcon", "gpt_neox", "gptj", "opt", "bloom", "whisper"]
+)
+def test_a_model_without_its_prefix(model_type, tmp_path):
+    model = small_model(model_type).base_model
     model.save_pretrained(tmp_path)
     assert_matches(tmp_path, model)
+    assert_same_layer(load_mlp(model, 1), load_mlp(tmp_path, 1))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "published"),
+    [
+        ("vit", {}, "intermediate.dense"),
+        ("dinov2", {"mlp_ratio": 2, "hidden_act": "relu"}, "mlp.fc1"),
+        ("dinov2", {"use_swiglu_ffn": True}, "mlp.weights_in"),
+    ],
+)
+def test_an_image_model_under_each_of_its_names(model_type, settings, published, tmp_path):
+    base = small_model(model_type, **settings)
+    auto = pytest.importorskip("transformers").AutoModelForImageClassification
+    model = auto.from_config(base.config).eval()
+    model.base_model.load_state_dict(base.state_dict(), strict=False)
+    for saved, prefix in ((base, ""), (model, f"{model_type}.")):
+        saved.save_pretrained(tmp_path)
+        names = load_file(tmp_path / "model.safetensors")
+        assert f"{prefix}encoder.layer.1.{published}.weight" in names
+        assert_matches(tmp_path, base)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert_matches(tmp_path, base)
+    assert_matches(model, base)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("seed_oss", {"mlp_bias": True}),
+        ("ernie4_5", {"use_bias": True}),
+        ("olmo", {"mlp_bias": True}),  # which transformers does not read
+        ("starcoder2", {"use_bias": False}),
+        ("falcon", {"bias": True, "activation": "relu", "ffn_hidden_size": FFN}),
+        ("gptj", {"n_inner": FFN, "activation_function": "silu"}),
+        ("opt", {"enable_bias": False, "activation_function": "gelu"}),
+        ("bloom", {"hidden_act": "relu", "slow_but_exact": True}),  # nor these
+        ("whisper", {"encoder_layers": 1, "activation_function": "relu"}),
+    ],
+)
+def test_a_familys_own_keys(model_type, settings, tmp_path):
+    model = small_model(model_type, **settings)
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, num_hidden_layers=model.config.num_hidden_layers)  # as published
+    assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "ernie4_5",
+        "phi",
+        "falcon",
+        "gpt_neox",
+        "gptj",
+        "starcoder2",
+        "opt",
+        "bloom",
+        "vit",
+        "dinov2",
+        "whisper",
+    ],
+)
+def test_a_key_that_is_left_out_has_transformers_default(model_type, tmp_path):
+    model = small_model(model_type)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert_matches(tmp_path, model)
+
+
+def test_blooms_sum_without_a_bias_is_refused(tmp_path):
+    model = small_model("bloom", slow_but_exact=True, pretraining_tp=2)
+    model.save_pretrained(tmp_path)
+    for act in (lambda: load_mlp(tmp_path), lambda: glulam.accelerate(model)):
+        with pytest.raises(CheckpointError, match="slow_but_exact"):
+            act()
 
 
 def test_gemmas_gelu_is_the_tanh_form(tmp_path):
@@ -158,7 +238,7 @@ def test_a_config_as_people_save_it(rewrite, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt_neox"}, "model_type is 'gpt_neox'"),
+        ({"model_type": "mamba"}, "model_type is 'mamba'"),
         ({"model_type": None}, "model_type is None"),
         ({"model_type": "gpt2"}, "no MLP was found"),
         ({"hidden_act": "xielu"}, "hidden_act is 'xielu'"),

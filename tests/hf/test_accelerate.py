@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 from support import oracle
-from support.models import LAYERS, VOCABULARY, small_model
+from support.models import LAYERS, VOCABULARY, inputs_of, small_model
 
 import glulam
 from glulam.checkpoint import accelerate, load_mlp, save_checkpoint
@@ -18,10 +18,8 @@ IDS = torch.arange(2, 26).view(2, 12) * 7 % (VOCABULARY - 2) + 2
 
 
 def outputs(model):
-    ids = IDS.to(model.device)
-    extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
-        return model(ids, **extra)[0]
+        return model(**inputs_of(model, IDS.to(model.device)))[0]
 
 
 def greedy(model, tokens=8):
@@ -40,15 +38,26 @@ def ours(model):
         ("llama", {"mlp_bias": True}),
         *[(name, {}) for name in ("gemma2", "phi3", "nemotron", "gpt2", "bert", "t5")],
         ("t5", {"feed_forward_proj": "gated-gelu"}),
+        *[(name, {}) for name in ("olmo", "olmo3", "cohere", "cohere2", "exaone4", "seed_oss")],
+        *[(name, {}) for name in ("ernie4_5", "hunyuan_v1_dense", "stablelm", "phi", "falcon")],
+        *[(name, {}) for name in ("gpt_neox", "gptj", "starcoder2", "opt", "bloom", "whisper")],
+        ("opt", {"do_layer_norm_before": False, "enable_bias": False, "ffn_dim": 32}),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}),
+        ("vit", {}),
+        ("dinov2", {}),
+        ("dinov2", {"use_swiglu_ffn": True}),
     ],
 )
 def test_every_mlp_is_swapped_and_the_results_stay(model_type, settings):
     model = small_model(model_type, **settings)
     expected, size = outputs(model), sum(p.numel() for p in model.parameters())
     assert accelerate(model) is model
-    assert len(ours(model)) == LAYERS * (2 if model_type == "t5" else 1)
+    assert len(ours(model)) == LAYERS * (2 if model.config.is_encoder_decoder else 1)
     assert sum(p.numel() for p in model.parameters()) == size
     assert oracle.relative_error(outputs(model), expected) < 1e-5
+    engines = accelerate(small_model(model_type, **settings), backend="torch")
+    assert not ours(engines)
+    assert oracle.relative_error(outputs(engines), expected) < 1e-5
 
 
 def test_generate_gives_the_same_tokens():
@@ -167,8 +176,8 @@ def test_a_refused_model_is_left_as_it_was(change, arguments, error, message):
 
 
 def test_other_models_are_refused_by_name():
-    with pytest.raises(CheckpointError, match="'gpt_neox'"):
-        accelerate(small_model("gpt_neox"))
+    with pytest.raises(CheckpointError, match="'gpt_bigcode'"):
+        accelerate(small_model("gpt_bigcode"))
     with pytest.raises(ArgumentError, match="transformers model, not Linear"):
         accelerate(torch.nn.Linear(2, 2))
     with pytest.raises(ArgumentError, match="accelerated already"):

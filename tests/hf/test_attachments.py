@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save
 from support import oracle
-from support.models import FFN, HIDDEN, VOCABULARY, small_model
+from support.models import FFN, HIDDEN, VOCABULARY, inputs_of, small_model
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrize, prune
 from torch.utils.flop_counter import FlopCounterMode
@@ -26,6 +26,7 @@ TARGETS = {
     "gpt2": ["c_fc", "c_proj"],
     "bert": ["dense"],
     "t5": ["wi", "wo"],
+    "opt": ["fc1", "fc2"],
 }
 FORMS = {"float": {}, "int8": {"scheme": "int8_weight_only"}, "engine": {"backend": "torch"}}
 each_family = pytest.mark.parametrize("family", TARGETS)
@@ -33,8 +34,7 @@ each_form = pytest.mark.parametrize("form", FORMS)
 
 
 def run(model):
-    extra = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
-    return model(input_ids=IDS, **extra)[0]
+    return model(**inputs_of(model, IDS))[0]
 
 
 def assert_near(actual, expected, form="float"):

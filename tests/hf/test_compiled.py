@@ -23,7 +23,7 @@ def whole(function):
 
 
 @pytest.mark.parametrize("backend", [None, "torch"])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "opt"])
 @torch.no_grad()
 def test_a_model_compiles_whole(family, backend):
     reference = small_model(family)

@@ -20,8 +20,22 @@ _SIZES = {
     "head_dim": 16,
     "initializer_range": 0.2,
 }
+_IMAGES = {"image_size": 8, "patch_size": 4}
 _OTHER_SIZES = {
     "gpt2": {"n_embd": HIDDEN, "n_layer": LAYERS, "n_head": 2, "initializer_range": 0.2},
+    "gptj": {"n_embd": HIDDEN, "n_layer": LAYERS, "n_head": 2, "rotary_dim": 8}
+    | {"initializer_range": 0.2},
+    "falcon": {key: x for key, x in _SIZES.items() if key != "head_dim"},
+    "opt": _SIZES | {"ffn_dim": FFN, "init_std": 0.2},
+    "vit": _SIZES | _IMAGES,
+    "dinov2": _SIZES | _IMAGES,
+    "whisper": {"d_model": HIDDEN, "encoder_ffn_dim": FFN, "decoder_ffn_dim": FFN + 8}
+    | {
+        f"{side}_{key}": 2
+        for side in ("encoder", "decoder")
+        for key in ("layers", "attention_heads")
+    }
+    | {"num_mel_bins": 4, "max_source_positions": 6, "decoder_start_token_id": 1, "init_std": 0.2},
     "t5": {"d_model": HIDDEN, "d_ff": FFN, "num_layers": LAYERS, "num_heads": 2, "d_kv": 16},
 }
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
@@ -35,7 +49,9 @@ def small_model(model_type="llama", **settings):
     settings = {**_OTHER_SIZES.get(model_type, _SIZES), **_TOKENS, **settings}
     config = transformers.AutoConfig.for_model(model_type, **settings)
     auto = transformers.AutoModel
-    if config.is_encoder_decoder:
+    if model_type == "whisper":
+        auto = transformers.AutoModelForSpeechSeq2Seq
+    elif config.is_encoder_decoder:
         auto = transformers.AutoModelForSeq2SeqLM
     elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and "bert" not in model_type:
         auto = transformers.AutoModelForCausalLM
@@ -47,12 +63,24 @@ def small_model(model_type="llama", **settings):
     return model
 
 
+def inputs_of(model, ids):
+    """The keywords of a call: `ids`, or a batch of as many images or sounds."""
+    shape = {"pixel_values": (3, 8, 8), "input_features": (4, 12)}.get(model.main_input_name)
+    x = torch.randn(len(ids), *shape, generator=torch.Generator().manual_seed(0)) if shape else ids
+    extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    return {model.main_input_name: x, **extra}
+
+
 def their_mlps(model):
     """transformers' own MLPs as functions, in order."""
     found = []
     for name, module in model.named_modules():
-        if name.endswith((".mlp", ".DenseReluDense")):
+        if hasattr(module, "gelu_impl"):
+            found.append(lambda x, mlp=module: mlp(x, residual=torch.zeros_like(x)))
+        elif name.endswith((".mlp", ".DenseReluDense")):
             found.append(module)
+        elif hasattr(module, "fc1"):
+            found.append(torch.nn.Sequential(module.fc1, module.activation_fn, module.fc2))
         elif hasattr(module, "intermediate"):
             found.append(torch.nn.Sequential(module.intermediate, module.output.dense))
     return found
