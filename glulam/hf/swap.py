@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
 from glulam.backends.choice import choose_backend
 from glulam.distributed.mpi import mpi_rank, mpi_world_size
-from glulam.errors import ArgumentError, ParallelError
+from glulam.errors import ArgumentError, CheckpointError, ParallelError
 from glulam.hf.accelerated import AcceleratedMLP
 from glulam.hf.blocks import HostMLP
 from glulam.hf.experts import AcceleratedExperts, HostExperts, Inputs
@@ -44,6 +45,7 @@ def accelerate(
     `quantize_model`. With a `mapping`, this rank keeps its part of each MLP. On a GPU each MLP
     becomes an engine, on Triton unless `backend` names another; on a CPU it stays a torch module.
     The modules stay the objects that they were, and a model that is refused is left as it was.
+    An MLP that would be refused is skipped instead, if `exclude` names all of it.
     """
     chosen = as_scheme(scheme)
     hosts = mlps_of(model)
@@ -52,9 +54,9 @@ def accelerate(
     _check_running(mapping)
     if backend is not None:
         choose_backend(backend)
-    for host in hosts:
-        host.check()
-    wanted = included([path for host in hosts for path in host.paths.values()], exclude)
+    wanted = included([path for host in hosts for path in _names(host)], exclude)
+    skipped = [host.path for host in hosts if _is_skipped(host, wanted)]
+    hosts = [host for host in hosts if host.path not in skipped]
     layers: Iterable[tuple[HostMLP, MLP]] = ((host, host.layer()) for host in hosts)
     if chosen:
         layers = _quantized(model, hosts, wanted, chosen, calibration, report)
@@ -62,8 +64,26 @@ def accelerate(
         part = shard(mlp, mapping) if mapping and mapping.has_tp() else mlp
         _GRAFTS[type(host)].swap(host, part, backend)
         if host is hosts[0]:
-            _forbid_save_pretrained(model)
+            _forbid_saving(model, skipped)
     return model
+
+
+def _names(host: HostMLP) -> list[str]:
+    """What `exclude` may name. A block of experts that was replaced may have no known linear."""
+    return list(host.paths.values()) or [host.path]
+
+
+def _is_skipped(host: HostMLP, wanted: list[str]) -> bool:
+    """Check the MLP. One that fails is refused, unless none of it is `wanted`."""
+    try:
+        host.check()
+    except Exception as error:  # a replaced or offloaded module may raise anything
+        if set(_names(host)).isdisjoint(wanted):
+            return True
+        if isinstance(error, CheckpointError):
+            error.args = (f"{error.args[0]}; to leave it as it is, exclude {host.path!r}",)
+        raise
+    return False
 
 
 def _check_running(mapping: Mapping | None) -> None:
@@ -122,11 +142,20 @@ def _observed(
     return maxima, samples
 
 
-def _forbid_save_pretrained(model: torch.nn.Module) -> None:
-    """`from_pretrained` would not know our tensors' names, and would leave the MLPs random."""
+def _forbid_saving(model: torch.nn.Module, skipped: list[str]) -> None:
+    """`from_pretrained` would not know our tensors' names, and would leave the MLPs random.
+
+    `save_checkpoint` would give a skipped layer's number to the next one.
+    """
+    for path in skipped:
+        vars(model.get_submodule(path))["check_savable"] = partial(_refuse_a_gap, path)
     for module in model.modules():
         if hasattr(module, "save_pretrained"):
             vars(module)["save_pretrained"] = _refuse_to_save
+
+
+def _refuse_a_gap(path: str) -> NoReturn:
+    raise ArgumentError(f"accelerate skipped {path}, and a checkpoint cannot leave out a layer")
 
 
 def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:

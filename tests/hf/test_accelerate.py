@@ -10,7 +10,7 @@ from support.models import LAYERS, VOCABULARY, inputs_of, small_model
 import glulam
 from glulam.checkpoint import accelerate, load_mlp, save_checkpoint
 from glulam.errors import ArgumentError, CheckpointError, ParallelError
-from glulam.layers import MLP
+from glulam.layers import MLP, MOE
 from glulam.quantization import SCHEMES
 from glulam.testing import run_on_ranks
 
@@ -29,7 +29,7 @@ def greedy(model, tokens=8):
 
 
 def ours(model):
-    return [module for module in model.modules() if isinstance(module, MLP)]
+    return [module for module in model.modules() if isinstance(module, MLP | MOE)]
 
 
 @pytest.mark.parametrize(
@@ -173,6 +173,36 @@ def test_a_refused_model_is_left_as_it_was(change, arguments, error, message):
     with pytest.raises(error, match=message):
         accelerate(model, **arguments)
     assert not ours(model)
+
+
+def remove_mlp(model):
+    model.model.layers[1].mlp = torch.nn.Identity()
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8"])
+@pytest.mark.parametrize("change", [patch_activation, add_adapter, remove_mlp])
+def test_exclude_skips_an_mlp_that_would_be_refused(change, scheme, tmp_path):
+    model = small_model()
+    change(model)
+    expected, mlp = outputs(model), model.model.layers[1].mlp
+    kinds = [type(x) for x in (*mlp.modules(), *mlp.parameters())]
+    with pytest.raises(CheckpointError, match=r"exclude 'model\.layers\.1\.mlp'"):
+        accelerate(model, scheme, [IDS], exclude=["layers.1.mlp.up_proj"])
+    (swapped,) = ours(accelerate(model, scheme, [IDS], exclude=["model.layers.1.mlp"]))
+    assert (swapped.fc.scheme and swapped.fc.scheme.name) == scheme
+    assert [type(x) for x in (*mlp.modules(), *mlp.parameters())] == kinds
+    assert oracle.relative_error(outputs(model), expected) < (0.1 if scheme else 1e-5)
+    with pytest.raises(ArgumentError, match=r"skipped model\.layers\.1\.mlp"):
+        save_checkpoint(model, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "opt", "bert"])
+def test_exclude_skips_a_layer_whose_weights_are_offloaded(model_type):
+    model = small_model(model_type)
+    path, layer = next(x for x in model.named_modules() if x[0].endswith(".0"))
+    layer.to("meta")
+    assert len(ours(accelerate(model, "int8", exclude=[path]))) == LAYERS - 1
+    assert not ours(layer)
 
 
 def test_other_models_are_refused_by_name():

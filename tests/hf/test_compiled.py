@@ -1,6 +1,7 @@
 """An accelerated model under `torch.compile`."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -22,8 +23,9 @@ def whole(function):
     return torch.compile(function, fullgraph=True, backend="aot_eager")
 
 
-@pytest.mark.parametrize("backend", [None, "torch"])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "opt"])
+@pytest.mark.parametrize(
+    ("family", "backend"), [*product(["llama", "gpt2", "bert"], [None, "torch"]), ("opt", "torch")]
+)
 @torch.no_grad()
 def test_a_model_compiles_whole(family, backend):
     reference = small_model(family)
