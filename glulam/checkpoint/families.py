@@ -84,6 +84,7 @@ class Family:
     respelled: Mapping[str, Any] = field(default_factory=dict)
     inline: str = ""
     dropout: str = ""
+    reads_text: bool = True
 
     def has_bias(self, config: Config) -> bool:
         if isinstance(self.bias, bool):
@@ -253,14 +254,21 @@ _WHISPER = replace(
     bias=True,
     others=(*_OPT.others, "encoder_attn", "encoder_attn_layer_norm"),
     dropout="activation_dropout",
+    reads_text=False,
 )
 _VIT = replace(
     _BERT,
     others=("attention", "layernorm_before", "layernorm_after"),
     respelled={"linears": _PHI.linears, "block": _PHI.block, "others": ()},
+    reads_text=False,
 )
 _DINOV2 = replace(
-    _PHI, block=r"encoder\.layer\.(\d+)\.mlp", activation="gelu", ffn_key="", variant=_dinov2
+    _PHI,
+    block=r"encoder\.layer\.(\d+)\.mlp",
+    activation="gelu",
+    ffn_key="",
+    variant=_dinov2,
+    reads_text=False,
 )
 _SPARSE = replace(_LLAMA, block=r"layers\.(\d+)\.(?:mlp|block_sparse_moe|feed_forward)")
 _CLAMPED = replace(_PHI3, block=_SPARSE.block, clamped=True, respelled=_UNPACKED)

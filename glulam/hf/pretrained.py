@@ -60,7 +60,8 @@ class Pretrained:
 
 def _load(files: Files, dtype: torch.dtype) -> tuple[Any, Any]:
     settings = files.config()
-    family_of(text_config(settings))
+    if not family_of(text_config(settings)).reads_text:
+        raise CheckpointError(f"a {settings.get('model_type')} model cannot be run on a text")
     for _ in Tensors(files).values():  # refuses pickles and damaged files, in our words
         pass
     transformers = require("transformers", "running a whole model", "'glulam[hf]'")

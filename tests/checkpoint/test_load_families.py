@@ -20,6 +20,7 @@ import glulam
 from glulam.checkpoint import load_mlp
 from glulam.checkpoint.families import ACTIVATIONS, FAMILIES
 from glulam.errors import ArgumentError, CheckpointError
+from glulam.hf.pretrained import Pretrained
 
 DOWN = "model.layers.0.mlp.down_proj"
 SETTINGS = {
@@ -145,6 +146,13 @@ def test_a_key_that_is_left_out_has_transformers_default(model_type, tmp_path):
     model.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize("model_type", ["vit", "dinov2", "whisper"])
+def test_a_model_of_images_or_sound_is_not_given_a_text(model_type, tmp_path):
+    write_llama(tmp_path, model_type=model_type)
+    with pytest.raises(CheckpointError, match=f"a {model_type} model cannot be run on a text"):
+        Pretrained(tmp_path)
 
 
 def test_blooms_sum_without_a_bias_is_refused(tmp_path):
