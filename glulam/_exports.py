@@ -23,6 +23,7 @@ from glulam.distributed.watchdog import set_timeout
 from glulam.functional import Tensor, constant, register_activation
 from glulam.generation import LLM, SamplingParams
 from glulam.graph.network import Network, default_net, default_trtnet, net_guard
+from glulam.hf.inputs import mlp_inputs
 from glulam.hf.swap import accelerate
 from glulam.mapping import Mapping
 from glulam.module import Module
@@ -58,6 +59,7 @@ __all__ = [
     "load_model",
     "logger",
     "mapping",
+    "mlp_inputs",
     "models",
     "mpi_rank",
     "mpi_world_size",

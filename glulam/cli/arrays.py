@@ -10,6 +10,7 @@ import torch
 
 from glulam.dtypes import FLOATS, as_tensor, dtype_name
 from glulam.errors import ArgumentError, require
+from glulam.hf.inputs import rounded
 
 _MOST_RANDOM_TOKENS, _MOST_RANDOM_VALUES = 2**20, 2**31
 
@@ -40,17 +41,6 @@ def read_input(path: Path, dtype: torch.dtype) -> torch.Tensor:
     if x.dtype != dtype and not (x.dtype in FLOATS and dtype in FLOATS):
         raise ArgumentError(f"{path} holds {dtype_name(x.dtype)}, not {dtype_name(dtype)}")
     return rounded(x, dtype, str(path))
-
-
-def rounded(x: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
-    """`x` in `dtype`, unless that would turn a number into an infinity."""
-    y = x.to(dtype)
-    if x.dtype != dtype and len(lost := x[y.isinf() & x.isfinite()]):
-        raise ArgumentError(
-            f"{name} holds {float(lost[0]):g}, and {dtype_name(dtype)} ends at "
-            f"{torch.finfo(dtype).max:g}; scale it down, or build with a wider --dtype"
-        )
-    return y
 
 
 def random_input(shape: list[int], generator: torch.Generator) -> torch.Tensor:

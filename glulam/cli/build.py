@@ -24,13 +24,13 @@ from glulam.cli.source import (
     describe,
     dtypes_of,
     refuse_engine,
-    saved_ranks,
     scheme_name,
     tokenizer_of,
 )
 from glulam.distributed.job import has_other_ranks
 from glulam.errors import ArgumentError
 from glulam.generation.sources import quantized
+from glulam.hf.inputs import saved_ranks
 from glulam.mapping import Mapping
 from glulam.runtime import saving
 from glulam.runtime.storage.folder import read_config

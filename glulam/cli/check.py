@@ -12,11 +12,11 @@ from glulam.checkpoint import load_model
 from glulam.checkpoint.files import Files, naming
 from glulam.checkpoint.quantized import quantization_of
 from glulam.cli import options, output
-from glulam.cli.source import CALIBRATION_TOKENS, refuse_engine, tokenizer_of
+from glulam.cli.source import refuse_engine, tokenizer_of
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.hf.pretrained import WINDOW, Pretrained
 from glulam.hf.quality import quantize_and_compare, quantize_decoder_and_compare
-from glulam.hf.texts import Text, calibration_text, checking_text
+from glulam.hf.texts import CALIBRATION_TOKENS, Text, calibration_text, checking_text
 from glulam.quantization.schemes import SCHEMES
 from glulam.transforms.report import WARN_ABOVE
 

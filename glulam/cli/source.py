@@ -11,25 +11,23 @@ import torch
 from glulam.builder.decoders import language_of
 from glulam.checkpoint.decoders import decoder_of
 from glulam.checkpoint.files import reading
-from glulam.checkpoint.load import load_mlp, open_checkpoint
+from glulam.checkpoint.load import load_mlp
 from glulam.checkpoint.peft.adapter import Adapter
-from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
 from glulam.checkpoint.tensors import Tensors
 from glulam.checkpoint.text import tokenizer_files
 from glulam.cli import output
-from glulam.cli.arrays import random_input, read_input, rounded
+from glulam.cli.arrays import random_input, read_input
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, CheckpointError
 from glulam.generation.text import load_tokenizer
+from glulam.hf.inputs import inputs_from, saved_ranks
 from glulam.hf.pretrained import Pretrained
-from glulam.hf.texts import Text, calibration_text
+from glulam.hf.texts import CALIBRATION_TOKENS, Text, calibration_text
 from glulam.layers.mlp import GatedMLP
 from glulam.layers.moe import Block
 from glulam.quantization.schemes import SCHEMES
 from glulam.runtime.storage.folder import is_engine
 from glulam.transforms.quantize import quantize_model
-
-CALIBRATION_TOKENS = 2048
 
 
 class Source:
@@ -41,22 +39,17 @@ class Source:
             self.mlp = load_mlp(model, layer, dtype)
 
     @cached_property
-    def saved_ranks(self) -> int | None:
-        return saved_ranks(self._model)
-
-    @cached_property
     def _pretrained(self) -> Pretrained:
         return Pretrained(self._model)
 
     def inputs(self, text: Text, tokens: int, option: str) -> torch.Tensor:
         """What the model gives this MLP for `text`. `option` is the way to bring one's own."""
-        if self.saved_ranks:
+        if saved_ranks(self._model):
             raise ArgumentError(
                 f"a TensorRT-LLM checkpoint cannot read a text; give the MLP's inputs as {option}"
             )
         with output.working(f"Running the model on {text.name}"):
-            x = self._pretrained.mlp_inputs(self._layer, text.content, tokens)
-        return rounded(x, self.mlp.dtype, f"the input of {self.name}")
+            return inputs_from(self._pretrained, self._layer, self.mlp.dtype, text.content, tokens)
 
     def quantized(self, scheme: str | None, calibration: Path | None) -> Block:
         """The MLP in `scheme`. One that is in it already stays as it is."""
@@ -88,13 +81,6 @@ class SeededSource(Source):
 
     def inputs(self, text: Text, tokens: int, option: str) -> torch.Tensor:
         return random_input([tokens, self.mlp.hidden_size], self._generator).to(self.mlp.dtype)
-
-
-def saved_ranks(model: str) -> int | None:
-    """The TP size of a TensorRT-LLM checkpoint, and None for a Hugging Face one."""
-    with reading(model) as files:
-        checkpoint = open_checkpoint(files)
-    return checkpoint.tp_size if isinstance(checkpoint, TensorRTLLMCheckpoint) else None
 
 
 def fetch(model: str, revision: str | None, adapter: str | None = None) -> None:

@@ -8,6 +8,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+CALIBRATION_TOKENS = 2048
+
 
 class Text(NamedTuple):
     name: str

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.models import HIDDEN, small_model, write_llama
+from support.models import HIDDEN, save_tokenizer, small_model, write_llama
 from support.networks import needs_tensorrt
 
 import glulam
@@ -68,14 +68,6 @@ def test_the_whole_job_on_text_and_two_ranks(cli, device):
     assert 0.02 < report["error"]["rms"] < 0.09 and report["seconds"] > 0
     assert len(report["engine_bytes"]) == 2
     assert GPU or len(report["tensorrt_engine_bytes"]) == 2
-
-
-def save_tokenizer(folder):
-    """One token for each small letter, and one for all else."""
-    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
-    letters = {letter: index for index, letter in enumerate("?abcdefghijklmnopqrstuvwxyz")}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="?"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
 def test_the_reported_error_is_that_of_the_saved_output(cli, case):
