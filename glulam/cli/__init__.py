@@ -23,7 +23,7 @@ COMMANDS = {
     "run": "Load, quantize, shard, build, run and check one layer of a model, or run an engine.",
     "build": "Build an engine folder from one layer of a checkpoint, or from all of it.",
     "check": "Quantize a model, and print its errors and its perplexity.",
-    "bench": "Time a gated MLP, or decoding, on our backends and on their peers.",
+    "bench": "Time a gated MLP, experts or decoding, on our backends and on their peers.",
     "inspect": "Check an engine folder's files, and show its shapes and steps.",
     "doctor": "Show what this machine has, and what to install.",
 }

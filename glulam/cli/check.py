@@ -18,7 +18,7 @@ from glulam.hf.pretrained import WINDOW, Pretrained
 from glulam.hf.quality import quantize_and_compare, quantize_decoder_and_compare
 from glulam.hf.texts import CALIBRATION_TOKENS, Text, calibration_text, checking_text
 from glulam.quantization.schemes import SCHEMES
-from glulam.transforms.report import WARN_ABOVE
+from glulam.transforms.report import WARN_ABOVE, WARN_ABOVE_AT_FOUR_BITS
 
 
 def check(
@@ -67,8 +67,9 @@ def check(
     with output.working(f"Running the model before and after {quant}"):
         compare = quantize_decoder_and_compare if layer else quantize_and_compare
         quality = compare(source.model, quant, batches, calibration, exclude or ())
-    if large := [name for name, error in quality.errors.items() if not error <= WARN_ABOVE]:
-        output.note(f"Errors above {WARN_ABOVE:.0%}, which --exclude avoids: {', '.join(large)}")
+    usual = WARN_ABOVE_AT_FOUR_BITS if SCHEMES[str(quant)].is_packed else WARN_ABOVE
+    if large := [name for name, error in quality.errors.items() if not error <= usual]:
+        output.note(f"Errors above {usual:.0%}, which --exclude avoids: {', '.join(large)}")
     before, after = quality.before, quality.after
     used = sum(batch["input_ids"].numel() for batch in batches)
     if as_json:

@@ -53,6 +53,14 @@ def test_the_table_names_both_texts(tmp_path, capsys):
         assert words in out
 
 
+def test_at_four_bits_only_an_error_above_30_percent_gets_a_remark(tmp_path, capsys):
+    save(tmp_path)
+    status, out, err = check(capsys, tmp_path, "--quant", "mxfp4_weight_only", "--json")
+    first, second = json.loads(out)["errors"].values()
+    assert status == 0 and 0.15 < second < 0.3 < first
+    assert "above 30%" in err and "layers.0.mlp" in err and "layers.1.mlp" not in err
+
+
 @pytest.mark.parametrize(("model_type", "layers"), [("bert", 2), ("t5", 4)])
 def test_other_kinds_of_model_have_errors_but_no_perplexity(model_type, layers, tmp_path, capsys):
     save(tmp_path, model_type)
