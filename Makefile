@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 QUESTION ?= What is the capital of France?
 
-.PHONY: run test lint
+.PHONY: run test lint docs
 
 run: $(VENV)/ready
 	@echo 'Most of the next minute or two is TensorRT, building an engine for each rank.'
@@ -19,6 +19,11 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/ready
+	test -x $(BIN)/pdoc || $(BIN)/pip install --quiet --editable '.[docs]'
+	$(BIN)/pdoc --output-directory build/docs glulam glulam.checkpoint glulam.testing
+	@echo 'The API reference is in build/docs/index.html.'
 
 # Where the system has no MPI, the MPICH wheel puts one inside the environment.
 $(VENV)/ready: pyproject.toml
