@@ -21,6 +21,7 @@ from glulam.quantization import SCHEMES
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+NUMBER = re.compile(r"-?[\d.]+")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RELEASED = ROOT / "tests" / "fixtures" / "8d316cb" / "manual.tar.xz"
 HERE = [pytest.mark.gpu] if torch.cuda.is_available() else []  # examples take a GPU if they can
@@ -65,19 +66,35 @@ def files(pattern, marks=()):
 
 
 @files(r"(?<!command-line)(?<!performance)\.md$", [pytest.mark.hub, pytest.mark.mpi])
-def test_the_code_in_a_page_runs(path, tmp_path):
+def test_the_code_in_a_page_runs(path, tmp_path, capsys):
     script = tmp_path / f"{path.stem}_md.py"
     script.write_text(script_of(path))
     try:
         runpy.run_path(str(script), run_name="__main__")
     except HubUnreachableError as error:
         pytest.skip(str(error))
+    if path == ROOT / "docs" / "testing.md":  # which shows its output, whose digits vary by CPU
+        shown = re.search(r"```text\n(.*?)```", path.read_text(), re.DOTALL)[1]
+        assert NUMBER.sub("", shown) in NUMBER.sub("", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_in_a_page_lead_to_files(page):
-    targets = re.findall(r"\]\(([^)#:\s]+)[)#]", BLOCK.sub("", page.read_text()))
-    assert not [target for target in targets if not (page.parent / target).exists()]
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_the_links_in_a_page_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(
+        r"\]\(([^)#:\s]*)#?([^):\s]*)\)", BLOCK.sub("", page.read_text())
+    ):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme]
 
 
 @files(r"(?<!/bert)\.py$", [pytest.mark.mpi, *HERE])  # BERT needs the hub, and has its own tests
