@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.models import HIDDEN, save_tokenizer, small_model, write_llama
+from support.letters import save_tokenizer
+from support.models import HIDDEN, small_model, write_llama
 from support.networks import needs_tensorrt
 
 import glulam

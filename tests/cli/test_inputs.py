@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.models import from_hub, save_tokenizer, small_model
+from support.letters import save_tokenizer
+from support.models import from_hub, small_model
 from support.oracle import relative_error
 
 import glulam

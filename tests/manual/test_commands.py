@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import typer.main
 from support.backends import HERE
-from support.models import save_tokenizer, small_model
+from support.letters import save_tokenizer
+from support.models import small_model
 
 import glulam
 from glulam import cli

@@ -71,14 +71,6 @@ def inputs_of(model, ids):
     return {model.main_input_name: x, **extra}
 
 
-def save_tokenizer(folder):
-    """One token for each small letter, and one for all else."""
-    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
-    letters = {letter: index for index, letter in enumerate("?abcdefghijklmnopqrstuvwxyz")}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="?"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-
-
 def their_mlps(model):
     """transformers' own MLPs as functions, in order."""
     found = []
