@@ -126,7 +126,7 @@ def test_a_shared_weight_is_one_weight():
         ({"ffn_hidden_size": 0}, "positive integer, not 0"),
         ({"dtype": "int8"}, "not int8"),
         ({"dtype": "half-ish"}, "unknown dtype"),
-        ({"quant_mode": QuantMode.INT4_WEIGHTS}, "not implemented"),
+        ({"quant_mode": QuantMode.INT8_WEIGHTS | QuantMode.PER_GROUP}, "not implemented"),
         ({"tp_group": [0, 1, 2], "tp_size": 2}, "must list tp_size=2 ranks"),
         ({"layout": "gate_first"}, "silu has no gate"),
         ({"hidden_act": "swiglu", "glu_interleave_size": 5}, "multiple of 10, not 24"),

@@ -1,5 +1,6 @@
 """A decoder as an engine: its logits through the cache, its folder, and what it refuses."""
 
+import copy
 import functools
 import json
 
@@ -122,9 +123,11 @@ def errors_on_a_rank(backend, schemes, folder):
     """The RMS error of each step's logits against the torch backend's, and that one's own."""
     rank, ranks, found = glulam.mpi_rank(), glulam.mpi_world_size(), {}
     model, ids = decoder(**SMOLLM2), token_ids(2, 20, 49152)
-    exact = decoder(**SMOLLM2).float()(ids)[:, 14:]
+    unquantized = decoder(**SMOLLM2).float()(ids)[:, 14:]
     for scheme in schemes:
         part = glulam.quantize_model(model, scheme, [ids], report=False) if scheme else model
+        is_packed = scheme and SCHEMES[scheme].is_packed  # whose own error would hide a kernel's
+        exact = copy.deepcopy(part).float()(ids)[:, 14:] if is_packed else unquantized
         part = glulam.shard(part, glulam.Mapping(ranks, rank, tp_size=ranks))
         build = functools.partial(glulam.build, part, 16, max_batch_size=2, max_seq_len=32)
         build(backend).save(folder)
