@@ -429,7 +429,8 @@ def decoder_of(config: Config) -> Decoder:
 def register_family(model_type: str, *, like: str) -> None:
     """Read checkpoints of `model_type` as those of the family `like`.
 
-    The caller vouches that the two have the same config keys, tensors and mathematics.
+    The caller vouches that the two have the same config keys, tensors and mathematics. A
+    family that glulam knows only as a block keeps its MLP, and gets the rest of the model.
     """
     if not isinstance(model_type, str) or not model_type:
         raise ArgumentError(f"model_type must be the name in a config, not {model_type!r}")
@@ -437,8 +438,9 @@ def register_family(model_type: str, *, like: str) -> None:
         raise unknown("family", like, FAMILIES)
     family, decoder = replace(FAMILIES[like], is_registered=True), DECODERS.get(like)
     known = FAMILIES.get(model_type), DECODERS.get(model_type)
-    if model_type in FAMILIES and known != (family, decoder):
+    completes = decoder and known[1] in (None, decoder)
+    if known[0] and known != (family, decoder) and not completes:
         raise ArgumentError(f"{model_type} is a family already")
-    FAMILIES[model_type] = family
+    FAMILIES.setdefault(model_type, family)
     if decoder:
         DECODERS[model_type] = decoder

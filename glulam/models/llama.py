@@ -47,6 +47,17 @@ _MOE_OPTIONS = (
     *_MLP_OPTIONS,
     *("bias", "ffn_hidden_size", "hidden_act", "router_bias", "use_shared_gate"),
 )
+_OUR_NAMES = {
+    "attention_bias": "attn_bias",
+    "head_dim": "head_size",
+    "partial_rotary_factor": "rotary_embedding_dim",
+    "rms_norm_eps": "norm_epsilon",
+    "rope_parameters": "rotary_base and rotary_scaling",
+    "rope_scaling": "rotary_scaling",
+    "rope_theta": "rotary_base",
+    "sliding_window": "layer_options",
+}
+"""A config keeps any keyword as an attribute, so these would silently change nothing."""
 
 
 class LLaMAConfig(PretrainedConfig):
@@ -89,6 +100,8 @@ class LLaMAConfig(PretrainedConfig):
             **others,
         )
         refuse("dense MLP beside the experts", residual_mlp=residual_mlp)
+        for name in (name for name in _OUR_NAMES if others.get(name) is not None):
+            raise ArgumentError(f"{name} is transformers' name; give {_OUR_NAMES[name]} instead")
         experts = _settings("moe", moe.to_dict() if moe and hasattr(moe, "to_dict") else moe)
         self.moe = MoeConfig.from_dict(experts) if experts.get("num_experts") else MoeConfig()
         self.moe_options, self.mlp_only_layers = moe_options, mlp_only_layers

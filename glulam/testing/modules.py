@@ -40,6 +40,11 @@ def check_module(
     A token with a near tie in a router may have the result of either choice, with a warning.
     """
     __tracebackhide__ = True
+    if isinstance(x, tuple) and any(isinstance(each, torch.Tensor) and each.dim() for each in x):
+        raise ArgumentError(
+            "check_module takes one input; for several, use build(module, example=inputs) and "
+            "assert_close"
+        )
     x, schemes = as_tensor(x), _schemes(module)
     names = [backends] if isinstance(backends, str) else backends
     names = list(_available(x.dtype, schemes) if names is None else names)

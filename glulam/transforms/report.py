@@ -85,4 +85,5 @@ class Report:
         if error <= self._usual:
             logger.info("%s", found)
         else:
-            logger.warning("%s; exclude it, or choose a scheme with finer scales", found)
+            remedy = "exclude it, or choose a scheme with finer scales or a smaller group_size"
+            logger.warning("%s; %s", found, remedy)

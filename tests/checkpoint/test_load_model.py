@@ -267,6 +267,21 @@ def test_a_merged_adapter_is_taken():
     assert_same_layer(glulam.load_model(theirs), glulam.load_model(family_model()))
 
 
+def test_a_family_of_blocks_can_be_given_its_whole_model(tmp_path, request):
+    request.addfinalizer(lambda: DECODERS.pop("olmo3", None))
+    expected = glulam.load_model(saved(tmp_path, "olmo2"))
+    edit_config(tmp_path, model_type="olmo3")
+    for _ in range(2):
+        glulam.register_family("olmo3", like="olmo2")
+    assert_same_layer(glulam.load_model(tmp_path), expected)
+
+
+def test_transformers_names_for_a_configs_options_are_refused():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    with pytest.raises(ArgumentError, match="rope_theta is transformers' name; give rotary_base"):
+        glulam.models.LLaMAConfig(dtype="float32", rope_theta=5e5, **sizes)
+
+
 def test_a_registered_family(tmp_path, request):
     request.addfinalizer(lambda: [table.pop("mine", None) for table in (FAMILIES, DECODERS)])
     expected = glulam.load_model(saved(tmp_path, "gemma2"))

@@ -9,6 +9,7 @@ from support.experts import block
 from support.experts import reference as by_token
 
 import glulam
+from glulam.errors import ArgumentError
 from glulam.layers import MLP, GatedMLP
 from glulam.quantization import SCHEMES
 from glulam.testing import assert_close, check_module
@@ -182,3 +183,8 @@ def test_the_swapped_halves_of_experts_are_named():
     moe, x = block(), torch.randn(9, 48)
     with pytest.raises(AssertionError, match=r"halves of MixtureOfExperts\.fc are swapped"):
         check_module(moe, x, block(layout="gate_first"), **TORCH)
+
+
+def test_several_inputs_are_refused_with_the_way_to_test_them():
+    with pytest.raises(ArgumentError, match="for several, use build"):
+        check_module(GatedMLP(8, 8, "silu"), (torch.randn(2, 8), torch.ones(2)))

@@ -62,7 +62,7 @@ def library() -> Any:
     if name is None:
         raise DependencyError(
             "the TensorRT backend needs tensorrt or tensorrt_rtx; run `pip install tensorrt` or "
-            '`pip install tensorrt-rtx==1.6.1.120`, or choose backend="triton"'
+            '`pip install tensorrt-rtx==1.6.1.120`, or choose backend="triton" or "torch"'
         )
     return _import(name)
 
