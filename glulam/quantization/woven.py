@@ -49,7 +49,8 @@ class Woven(Format):
             raise ArgumentError(f"{self!r} is neither INT4 nor FP4")
 
     def __str__(self) -> str:
-        return f"{'fp4' if self.is_fp4 else 'int4'} repacked in blocks of {self.columns}"
+        """The ranks of one engine compare this, and each may have chosen other blocks."""
+        return f"{'fp4' if self.is_fp4 else 'int4'} repacked"
 
     @property
     def is_fp4(self) -> bool:

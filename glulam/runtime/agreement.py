@@ -13,12 +13,16 @@ from glulam.runtime.storage.config import digest
 
 
 def traits(description: Description) -> dict[str, Any]:
-    """What the ranks of a group have in common."""
+    """What the ranks of a group have in common.
+
+    Only a rank whose 4-bit weight begins inside a group must "take" its input's columns anew.
+    """
+    steps = [(x.operation, x.precision) for x in description.steps if x.operation != "take"]
     return {
         "backend": description.backend,
         "input": ", ".join(f"{dtype_name(x.dtype)} {x.range(0)}" for x in description.inputs),
         "output": ", ".join(f"{dtype_name(y.dtype)} {list(y.shape)}" for y in description.outputs),
-        "steps": digest([(step.operation, step.precision) for step in description.steps])[:12],
+        "steps": digest(steps)[:12],
     }
 
 

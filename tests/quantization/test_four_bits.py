@@ -210,6 +210,15 @@ def test_each_backend_gives_the_torch_backends_result(backend, dtype, variant):
     compare(backend, dtype, variant)
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_ranks_that_repack_differently_are_saved_as_one_engine(variant, tmp_path):
+    for index, layer in enumerate(odd_layers(variant, "float16")):
+        folder = tmp_path / str(index)
+        for rank in range(2):
+            glulam.build(glulam.shard(layer, rank_of(2, rank)), backend="triton").save(folder)
+        assert {file.name for file in folder.glob("*.engine")} == {"rank0.engine", "rank1.engine"}
+
+
 def compare_on_ranks(backend):
     for dtype, variant in MIXED_DTYPES:
         compare(backend, dtype, variant, my_mapping())
