@@ -1,6 +1,7 @@
 """Finding positions along an axis, and going to them.
 
-An index outside its axis raises on a CPU. On a GPU it is taken for the nearest one inside.
+An index outside its axis raises on a CPU. On a GPU it is taken for the nearest one inside, unless
+it is a constant of a network, which is refused when it is recorded.
 """
 
 from __future__ import annotations
@@ -26,8 +27,11 @@ from glulam.functional.shapes import (
     unbind,
     unsqueeze,
 )
-from glulam.functional.size import Size, length_of
+from glulam.functional.size import Size, length_of, longest
 from glulam.functional.tensor import Tensor, Value, apply, axis_of
+from glulam.graph.node import Node, ancestors, is_fixed
+from glulam.graph.ops.indexing import in_range
+from glulam.graph.passes.fold import fold
 from glulam.graph.shapes import spec_of
 
 _SLICE_MODES = {
@@ -42,9 +46,26 @@ _SLICE_MODES = {
 _PAD_MODES = {"constant": "FILL", "reflect": "REFLECT", "replicate": "CLAMP", "circular": "WRAP"}
 
 
+def _indexed(op: str, x: Value, indices: Value, *updates: Value, axis: int) -> Any:
+    """`apply` for an op that takes indices. No kernel checks those, so constants are checked here.
+
+    A parameter does not count as one, since it may be loaded between the recording and the build.
+    """
+    y = apply(op, x, indices, *updates, axis=axis)
+    if isinstance(y, Tensor):
+        places, fixed = y._node.operands[1], set[Node]()
+        for node in ancestors([places]):
+            value = node.attrs.get("value")
+            if not is_fixed(node, fixed) or isinstance(value, torch.nn.Parameter):
+                return y
+            fixed.add(node)
+        in_range(fold(places).cpu(), longest(x.shape[axis]))
+    return y
+
+
 def take(x: Value, indices: Operand, axis: int) -> Any:
     """Whole entries of one axis, whose place the axes of `indices` take."""
-    return apply("take", x, as_value(indices), axis=axis_of(x, axis))
+    return _indexed("take", x, as_value(indices), axis=axis_of(x, axis))
 
 
 def slice(
@@ -131,7 +152,7 @@ def gather(input: Value, dim: int, indices: Operand) -> Any:
     """As in torch, an element for each index. An int stands for a list of one."""
     axis, indices = axis_of(input, dim), as_value(indices)
     indices = indices if len(indices.shape) else reshape(indices, [1])
-    return apply("gather", _trimmed(input, indices, axis), indices, axis=axis)
+    return _indexed("gather", _trimmed(input, indices, axis), indices, axis=axis)
 
 
 def scatter(input: Value, dim: int, indices: Value, updates: Value) -> Any:
@@ -141,7 +162,7 @@ def scatter(input: Value, dim: int, indices: Value, updates: Value) -> Any:
         if other != axis and length_of(length) != length_of(used):
             part = scatter(narrow(input, other, 0, used), axis, indices, updates)
             return concat([part, narrow(input, other, used, length - used)], other)
-    return apply("scatter", input, indices, updates, axis=axis)
+    return _indexed("scatter", input, indices, updates, axis=axis)
 
 
 def _flat_places(x: Value, indices: Value, batch_dims: int) -> tuple[Any, int]:

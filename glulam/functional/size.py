@@ -66,6 +66,11 @@ def _extremes(length: Length, network: Network) -> list[int]:
     return evaluate(length, lambda name: network._bounds(name) or {0, LONGEST_AXIS}, _ON_BOUNDS)
 
 
+def longest(size: int | Size) -> int:
+    """The most that an int or a size can be in any call."""
+    return max(_extremes(size.dim, size.network)) if isinstance(size, Size) else size
+
+
 def smaller(a: Any, b: Any) -> Any:
     """Of two ints or sizes. It is one of the two wherever the axes' ranges tell which."""
     if not isinstance(gap := a - b, Size):

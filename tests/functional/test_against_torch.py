@@ -237,3 +237,24 @@ def test_an_assertion_on_a_dynamic_length_is_checked_at_the_call():
 def test_an_index_outside_its_axis_raises_on_a_cpu(function):
     with pytest.raises(ArgumentError, match="is outside an axis"):
         function(torch.randn(5, 4, 6))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: fn.index_select(x, 1, torch.tensor([4])),
+        lambda x: fn.index_select(x, 0, [8]),
+        lambda x: fn.gather(x, 2, -PLACES),
+        lambda x: fn.scatter(x, 1, PLACES + 1, x),
+        lambda x: fn.gather_nd(x, torch.tensor([[0, 4]]), 0),
+        lambda x: fn.embedding(fn.arange(0, 3, "int32") * 2, x[0]),
+        lambda x: x[:, [-5]],
+    ],
+)
+def test_a_constant_index_outside_its_axis_raises_when_it_is_recorded(function):
+    with glulam.net_guard(glulam.Builder().create_network()):
+        x = fn.Tensor("x", "float32", [-1, 4, 6], {"n": [(1, 2, 8)], "rows": [4], "columns": [6]})
+        fn.index_select(x, 0, [7])
+        fn.embedding(torch.nn.Parameter(torch.tensor([4]), requires_grad=False), x[0])
+        with pytest.raises(ArgumentError, match="is outside an axis"):
+            function(x)

@@ -10,8 +10,8 @@ from glulam.graph.ops.record import N, Op, define, every_axis, expect, given_axi
 from glulam.graph.shapes import Dim, Spec, may_equal, resized, spec_of
 
 
-def _in_range(indices: torch.Tensor, length: int) -> torch.Tensor:
-    """Looking at them on a GPU would wait for it, so there they are moved into range instead."""
+def in_range(indices: torch.Tensor, length: int) -> torch.Tensor:
+    """`indices`, checked on a CPU. On a GPU a check would stall the host, so they are clamped."""
     inside = indices.clamp(0, length - 1)
     if indices.numel() and (not length or (indices.is_cpu and not torch.equal(inside, indices))):
         wrong = indices[(inside != indices) | (not length)][0]
@@ -33,7 +33,7 @@ def _take_rule(x: Spec, indices: Spec, *, axis: int) -> Spec:
 
 def _take(x: torch.Tensor, indices: torch.Tensor, *, axis: int) -> torch.Tensor:
     shape = _take_rule(spec_of(x), spec_of(indices), axis=axis).shape
-    return x.index_select(axis, _in_range(indices, x.shape[axis]).flatten()).view(shape)
+    return x.index_select(axis, in_range(indices, x.shape[axis]).flatten()).view(shape)
 
 
 def _gather_rule(x: Spec, indices: Spec, *, axis: int) -> Spec:
@@ -49,7 +49,7 @@ def _gather_rule(x: Spec, indices: Spec, *, axis: int) -> Spec:
 
 def _gather(x: torch.Tensor, indices: torch.Tensor, *, axis: int) -> torch.Tensor:
     _gather_rule(spec_of(x), spec_of(indices), axis=axis)
-    return x.gather(axis, _in_range(indices, x.shape[axis]).long())
+    return x.gather(axis, in_range(indices, x.shape[axis]).long())
 
 
 def _scatter_rule(x: Spec, indices: Spec, updates: Spec, *, axis: int) -> Spec:
@@ -65,7 +65,7 @@ def _scatter(
     x: torch.Tensor, indices: torch.Tensor, updates: torch.Tensor, *, axis: int
 ) -> torch.Tensor:
     _scatter_rule(spec_of(x), spec_of(indices), spec_of(updates), axis=axis)
-    return x.scatter(axis, _in_range(indices, x.shape[axis]).long(), updates)
+    return x.scatter(axis, in_range(indices, x.shape[axis]).long(), updates)
 
 
 def _positions_rule(mask: Spec, *, count: str) -> Spec:
