@@ -27,7 +27,7 @@ from glulam.functional.shapes import (
     unbind,
     unsqueeze,
 )
-from glulam.functional.size import Size, length_of, longest
+from glulam.functional.size import Size, larger, length_of, longest
 from glulam.functional.tensor import Tensor, Value, apply, axis_of
 from glulam.graph.node import Node, ancestors, is_fixed
 from glulam.graph.ops.indexing import in_range
@@ -118,6 +118,10 @@ def pad(input: Value, pad: Lengths, mode: str = "constant", value: Operand = Non
     if len(margins) % 2 or len(margins) > 2 * rank:
         raise ArgumentError(f"padding for {list(input.shape)} comes in pairs, not as {margins}")
     for axis, before, after in zip(range(rank)[::-1], margins[::2], margins[1::2], strict=False):
+        if mode == "circular":  # a negative margin crops first, and only the rest wraps around
+            first, last = larger(-before, 0), larger(-after, 0)
+            input = narrow(input, axis, first, input.shape[axis] - first - last)
+            before, after = before + first, after + last
         size = before + input.shape[axis] + after
         input = _slice_axis(input, axis, -before, size, 1, _PAD_MODES[mode], value)
     return input

@@ -101,10 +101,12 @@ INDEXING = {
         lambda x: [
             fn.pad(x, (1, -2, 0, 0, 2, 1), value=-1.5),
             *(fn.pad(x, (2, 3, 1, 0), mode) for mode in ("reflect", "replicate", "circular")),
+            fn.pad(x, (-1, 2, 1, -1), "circular"),
         ],
         lambda x: [
             F.pad(x, (1, -2, 0, 0, 2, 1), value=-1.5),
             *(F.pad(x, (2, 3, 1, 0), mode) for mode in ("reflect", "replicate", "circular")),
+            F.pad(x, (-1, 2, 1, -1), "circular"),
         ],
     ),
     "select": (
