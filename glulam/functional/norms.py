@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,12 +39,14 @@ def rms_norm(
 
     The last axis may be `num_groups` equal groups. Without that argument, `weight` may come third.
     """
-    if num_groups is None or hasattr(num_groups, "shape"):
-        num_groups, weight, eps = 1, num_groups, weight if isinstance(weight, float) else eps
-    y = cast(
-        normalize(input, normalized_shape, eps, centered=False, groups=num_groups), input.dtype
-    )
-    return cast(affine(y, weight, None), input.dtype)
+    if not isinstance(num_groups, numbers.Real):  # the older order: the weight, and then eps
+        if isinstance(weight, numbers.Real):
+            weight, eps = None, float(weight)
+        if num_groups is not None and weight is not None:
+            raise ArgumentError("rms_norm was given two weights: as its third argument, and after")
+        num_groups, weight = 1, weight if num_groups is None else num_groups
+    y = normalize(input, normalized_shape, eps, centered=False, groups=num_groups)
+    return cast(affine(cast(y, input.dtype), weight, None), input.dtype)
 
 
 def group_norm(

@@ -1,10 +1,12 @@
 """The norm layers against torch's, in both of TensorRT-LLM's orders of arguments."""
 
+import numpy as np
 import pytest
 import torch
 from support.cases import MODES, check
 
 from glulam.errors import ArgumentError
+from glulam.functional import rms_norm
 from glulam.layers import GroupNorm, LayerNorm, RmsNorm
 
 PAIRS = {
@@ -29,6 +31,15 @@ def test_the_older_order_of_arguments_is_told_by_its_types():
     rms, layer = RmsNorm(6, 0.5, True, "float16"), LayerNorm(6, 0.5, True, "bfloat16")
     assert (rms.num_groups, rms.eps, rms.weight.dtype) == (1, 0.5, torch.float16)
     assert layer.bias.dtype == torch.bfloat16
+
+
+def test_rms_norm_drops_no_argument_in_either_order():
+    x, weight = torch.tensor([3e-4, -3e-4, 5e-3, 5e-3]), torch.full((4,), 3.0)
+    assert torch.allclose(rms_norm(x, 4, weight, 0), torch.rms_norm(x, [4], weight, 0.0))
+    assert torch.equal(rms_norm(x, 4, None, weight=weight), rms_norm(x, 4, 1, weight))
+    assert torch.equal(rms_norm(x, 4, np.int64(2)), rms_norm(x, 4, 2))
+    with pytest.raises(ArgumentError, match="two weights"):
+        rms_norm(x, 4, weight, weight)
 
 
 def test_each_group_of_an_rms_norm_has_its_own_mean():
