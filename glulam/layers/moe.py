@@ -258,8 +258,8 @@ class SharedMoE(MOE):
         size = moe_config.shared_expert_intermediate_size
         size = whole_number("shared_expert_intermediate_size", size, MOST_FEATURES // 2)
         common = dtype, self.tp_group if self.tp_size > 1 else None, self.tp_size, self.fc.scheme
-        for name in ("use_all_reduce", "group_size", "zero", "pre_quant_scale"):
-            options.pop(name, None)
+        of_activation = "act_params", "layout", "glu_interleave_size"
+        options = {name: options[name] for name in of_activation if name in options}
         self.shared_expert = MLP(
             hidden_size, size, hidden_act, False, *common, is_expert=True, **options
         )

@@ -313,6 +313,11 @@ def test_what_cannot_be_honoured_is_refused(make, message):
         make()
 
 
+def test_a_shared_expert_is_given_only_the_options_of_an_mlp():
+    moe = SharedMoE(MoeConfig(4, 8, 2), 8, 8, "swiglu", static_routing=False, layout="gate_first")
+    assert moe.shared_expert.gate_layout.gate_first
+
+
 def test_a_config_is_json_data_that_tensorrt_llm_would_take():
     assert "routing" not in MoeConfig(8, 0, 2).to_dict()
     config = MoeConfig(8, 0, 2, routing=DEEPSEEK)
