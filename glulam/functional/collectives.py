@@ -120,7 +120,7 @@ def check_workspace(workspace: Any) -> None:
     if not isinstance(workspace, Tensor | torch.Tensor | int | None):
         raise ArgumentError(
             f"a {type(workspace).__name__} stands where the all-reduce's workspace goes, and "
-            "would be ignored; glulam has no LoRA, so pass None"
+            "would be ignored; pass None, and add a LoRA adapter with glulam.apply_lora"
         )
 
 
