@@ -14,7 +14,7 @@ from glulam.functional.indexing import select
 from glulam.graph.node import Graph, Node
 from glulam.graph.ops import OPS
 from glulam.graph.ports import Port, ShapeRange
-from glulam.graph.shapes import DYNAMIC, Dim, dims_in, names_in, spec_of
+from glulam.graph.shapes import DYNAMIC, Dim, dims_in, names_in
 from glulam.layers.arguments import refuse
 from glulam.layers.attention_params import AttentionParams
 from glulam.layers.places import Places, Slots
@@ -125,11 +125,7 @@ def _spans(node: Node) -> bool:
     if node.op == "view":
         shapes, tokens = (node.shape, node.operands[0].shape), Dim.of("length")
         return len({math.prod(x[x.index(tokens) :]) for x in shapes if tokens in x}) > 1
-    lengths = list(dims_in(node.attrs))
-    for position, x in enumerate(node.inputs):
-        mixed = OPS[node.op].mixed_axes(position, spec_of(x), node.attrs) if x else ()
-        lengths += [x.shape[axis] for axis in mixed if x]
-    return bool(names_in(*lengths))
+    return bool(names_in(*dims_in(node.attrs), *node.mixed_lengths))
 
 
 def language_of(model: Any) -> Language:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -31,6 +32,11 @@ class GateLayout:
         if layout not in LAYOUTS:
             raise unknown("layout", layout, LAYOUTS)
         return GateLayout(layout == "gate_first", interleave)
+
+    def as_keywords(self) -> dict[str, Any]:
+        """The public keywords that ask for this layout."""
+        layout = "gate_first" if self.gate_first else "gate_second"
+        return {"layout": layout, "glu_interleave_size": self.interleave}
 
     def channels(self, width: int) -> int:
         """The width of each part of a packed axis."""

@@ -13,6 +13,7 @@ from glulam.functional import elementwise
 from glulam.functional.activations import gelu, gelu_erf, relu, sigmoid, softplus, tanh
 from glulam.functional.elementwise import Operand, binary, of_kind, pointwise
 from glulam.functional.tensor import Value
+from glulam.graph.ops.elementwise import OF_FLOATS
 
 
 def _elu(x: Any, alpha: float = 1.0) -> Any:
@@ -37,9 +38,8 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
 }
 """Formulas, with the alpha and beta that TensorRT's layer starts with."""
 
-_KINDS = "SIN COS TAN SINH COSH ASIN ACOS ATAN ASINH ACOSH ATANH CEIL FLOOR ISINF ISNAN"
 _UNARY: dict[str, Callable[..., Any]] = {
-    **{name: partial(of_kind, name.lower()) for name in _KINDS.split()},
+    **{kind.upper(): partial(of_kind, kind) for kind in OF_FLOATS},
     **{name: getattr(elementwise, name.lower()) for name in ("EXP", "LOG", "SQRT", "ABS", "ROUND")},
     "NOT": elementwise.not_op,
     "NEG": lambda x: -x,

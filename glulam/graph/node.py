@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from glulam.graph.ops import OPS
-from glulam.graph.shapes import Dim, Shape, Spec, bind, dims_in, spec_of
+from glulam.graph.shapes import Dim, Length, Shape, Spec, bind, dims_in, spec_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,6 +62,16 @@ class Node:
     def compute(self) -> Callable[..., Any]:
         """The op in plain PyTorch, which takes the operands' values and the attributes."""
         return _pick if self.op == "result" else OPS[self.op].compute
+
+    @property
+    def mixed_lengths(self) -> list[Length]:
+        """The lengths of those axes of the operands along which the op combines entries."""
+        return [
+            x.shape[axis]
+            for position, x in enumerate(self.inputs)
+            if x
+            for axis in OPS[self.op].mixed_axes(position, spec_of(x), self.attrs)
+        ]
 
     def __repr__(self) -> str:
         return f"<{self.op} {spec_of(self)}>"

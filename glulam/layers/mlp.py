@@ -173,8 +173,7 @@ class MLP(Module):
         options: dict[str, Any] = {"act_params": dict(self.act_params)} if self.act_params else {}
         layout = self.gate_layout
         if layout and layout != find_activation(self.hidden_act).layout(None, None):
-            options["layout"] = "gate_first" if layout.gate_first else "gate_second"
-            options["glu_interleave_size"] = layout.interleave
+            options |= layout.as_keywords()
         sizes, bias = self.proj._whole, self.proj.bias is not None
         schemes = {name: linear.scheme for name, linear in linears.items()}
         return MLPConfig(*sizes, self.hidden_act, bias, self.dtype, schemes, options)

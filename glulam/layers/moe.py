@@ -152,9 +152,8 @@ class MixtureOfExperts(Module):
                 "over ranks, which a checkpoint cannot hold; save its state_dict instead"
             )
         options: dict[str, Any] = {"act_params": dict(self.act_params)} if self.act_params else {}
-        if layout := self.gate_layout:
-            options["layout"] = "gate_first" if layout.gate_first else "gate_second"
-            options["glu_interleave_size"] = layout.interleave
+        if self.gate_layout:
+            options |= self.gate_layout.as_keywords()
         options["router_bias"] = self.router.bias is not None
         options["use_shared_gate"] = "shared_expert_gate" in self.named_routers()
         shared = self.shared_expert.ffn_hidden_size if isinstance(self, SharedMoE) else 0

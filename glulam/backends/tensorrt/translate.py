@@ -18,7 +18,6 @@ from glulam.errors import EngineError
 from glulam.functional.tensor import Tensor
 from glulam.graph.network import Network
 from glulam.graph.node import Node, ancestors, is_fixed
-from glulam.graph.ops import OPS
 from glulam.graph.passes.fold import fold
 from glulam.graph.shapes import (
     Dim,
@@ -196,10 +195,7 @@ class Translator:
     def _check_padding(self, node: Node) -> None:
         """Refuse a node through which the padding of a counted axis would reach real entries."""
         lengths = [*dims_in(node.attrs), *(n for n in node.shape if not getattr(n, "name", None))]
-        for position, x in enumerate(node.inputs):
-            mixed = OPS[node.op].mixed_axes(position, spec_of(x), node.attrs) if x else ()
-            lengths += [x.shape[axis] for axis in mixed if x]
-        if names_in(*lengths) & self._counts.keys():
+        if names_in(*lengths, *node.mixed_lengths) & self._counts.keys():
             raise EngineError(
                 f"{node.path}: TensorRT cannot compute {node.op} along an axis whose length "
                 'depends on the data; use a mask in place of that axis, or backend="triton"'

@@ -16,6 +16,7 @@ from glulam.functional.elementwise import true_divide as divide
 from glulam.functional.from_torch.table import define
 from glulam.functional.operators import BINARY, COMPARISONS
 from glulam.functional.tensor import Tensor
+from glulam.graph.ops.elementwise import OF_FLOATS
 
 
 def _of_two(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -98,7 +99,7 @@ def _glu(input: Tensor, dim: int = -1) -> Any:
     return fn.glu(input.transpose(dim, -1)).transpose(dim, -1) if dim != -1 else fn.glu(input)
 
 
-_KINDS = "sin cos tan sinh cosh asin acos atan asinh acosh atanh isinf isnan"
+_ROUNDINGS = "round", "floor", "ceil"
 _CASTS = {"float": "float32", "half": "float16", "double": "float64", "int": "int32"}
 _CASTS |= {"long": "int64", "bfloat16": "bfloat16", "bool": "bool"}
 
@@ -129,8 +130,8 @@ define(
         "sign": lambda input: (input > 0).cast(input.dtype) - (input < 0).cast(input.dtype),
         "isfinite": lambda input: ~(input.isnan() | input.isinf()),
         **{name: getattr(fn, name) for name in ("abs", "sqrt", "exp", "log")},
-        **{name: partial(of_kind, name) for name in _KINDS.split()},
-        **{name: _rounding(name) for name in ("round", "floor", "ceil")},
+        **{name: partial(of_kind, name) for name in OF_FLOATS if name not in _ROUNDINGS},
+        **{name: _rounding(name) for name in _ROUNDINGS},
         "rsqrt": _formula(lambda x: 1 / x.sqrt()),
         "reciprocal": _formula(lambda x: 1 / x),
         "log1p": _formula(lambda x: x.log1p()),

@@ -38,7 +38,11 @@ class Kind(NamedTuple):
 
 _WHOLE = (torch.int8, torch.uint8, torch.int32, torch.int64)
 _NUMBERS, _BOOL = (*FLOATS, *_WHOLE), (torch.bool,)
-_FUNCTIONS = "sin cos tan sinh cosh asin acos atan asinh acosh atanh ceil floor round isinf isnan"
+OF_FLOATS = (
+    *("sin", "cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"),
+    *("ceil", "floor", "round", "isinf", "isnan"),
+)
+"""The kinds that take one operand of floats. torch and TensorRT have the same names for them."""
 _TESTS = ("eq", "gt", "lt", "isinf", "isnan")
 
 KINDS = {
@@ -46,7 +50,7 @@ KINDS = {
     **{name: Kind(getattr(torch, name), 2, _NUMBERS) for name in ("eq", "gt", "lt", "pow")},
     **{name: Kind(getattr(torch, name), 2, _NUMBERS) for name in ("maximum", "minimum")},
     **{name: Kind(getattr(torch, f"logical_{name}"), 2, _BOOL) for name in ("and", "or", "xor")},
-    **{name: Kind(getattr(torch, name), 1, FLOATS) for name in _FUNCTIONS.split()},
+    **{name: Kind(getattr(torch, name), 1, FLOATS) for name in OF_FLOATS},
     "div": Kind(partial(torch.div, rounding_mode="trunc"), 2, _WHOLE),
     "floordiv": Kind(partial(torch.div, rounding_mode="floor"), 2, _NUMBERS),
     "mod": Kind(torch.remainder, 2, _NUMBERS),
