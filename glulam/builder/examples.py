@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +45,7 @@ class Example:
         given = dict(zip(order, args, strict=False)) | keywords
         defaults = {p.name: p.default for p in parameters if type(p.default) in CONSTANTS}
         values = defaults | given
-        leading = order[: [*(name in values for name in order), False].index(False)]
+        leading = list(itertools.takewhile(values.__contains__, order))
         tensors: dict[str, torch.Tensor] = {}
 
         def leaf(path: str, value: Any) -> bool:
@@ -113,10 +114,8 @@ def _port(name: str, x: torch.Tensor, dims: Any, longest: int) -> Port:
             continue
         if not hint and not isinstance(dim, torch.export.Dim):
             raise ArgumentError(f"axis {axis} of {name} needs a torch.export.Dim, not {dim!r}")
-        least, most = (
-            max(1, dim.min or 0),
-            min(dim.max, LONGEST_AXIS) if type(dim.max) is int else longest,
-        )
+        least = max(1, dim.min or 0)
+        most = min(dim.max, LONGEST_AXIS) if type(dim.max) is int else longest
         if not least <= shape[axis] <= most:
             raise ArgumentError(
                 f"axis {axis} of the example's {name} is {shape[axis]}, outside {least}..{most}"

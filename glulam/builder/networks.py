@@ -141,7 +141,7 @@ class Builder:
             )
         if not network._outputs:
             raise ArgumentError("the network has no output; call mark_output on a tensor")
-        for port in network._ports:
+        for port in network._ports:  # raises for a dynamic axis that has no range
             port.range(count_profiles(network._ports) - 1)
         interpreter = interpreter_for(backend)
         return interpreter(freeze(network._graph(), interpreter.arrange), network._ports)

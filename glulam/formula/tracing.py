@@ -135,16 +135,13 @@ class Term:
     def step(self, op: str, *operands: Term | float) -> Term:
         """Append a primitive to the trace, unless an equal one is there."""
         masks = [isinstance(x, Term) and x._is_comparison for x in operands]
-        if any(masks[op == "where" :]):  # TensorRT does no arithmetic on truth values
+        first = 1 if op == "where" else 0  # a condition stays a truth value
+        if any(masks[first:]):  # TensorRT does no arithmetic on truth values, so they become 0 or 1
             numbers = [
                 self.step("where", x, 1.0, 0.0) if m else x
                 for x, m in zip(operands, masks, strict=True)
             ]
-            result = (
-                self.step(op, *operands[:1], *numbers[1:])
-                if op == "where"
-                else self.step(op, *numbers)
-            )
+            result = self.step(op, *operands[:first], *numbers[first:])
             stays_true = op in ("add", "mul", "where") and all(masks)  # as torch's bools do
             return result > 0.0 if stays_true else result
         held = tuple(x.position if isinstance(x, Term) else float(x) for x in operands)

@@ -54,7 +54,7 @@ def is_fused(params: AllReduceParams | None) -> bool:
 
 def after_sum(total: Value, params: AllReduceParams | None) -> Any:
     """`total`, or with RESIDUAL_RMS_NORM the pair (rms_norm(y), y) of total + bias + residual."""
-    if not is_fused(params) or params is None:
+    if params is None or not is_fused(params):
         return total
     if params.fusion_op != AllReduceFusionOp.RESIDUAL_RMS_NORM:
         raise ArgumentError(f"fusion_op={params.fusion_op} is not there; use RESIDUAL_RMS_NORM")

@@ -194,10 +194,8 @@ def avg_pool2d(
     count_include_pad: bool = True,
 ) -> Any:
     """The mean of each window, summed in float32. With `ceil_mode` the last may hang over."""
-    sizes, margins = (
-        per_axis("kernel_size", kernel_size),
-        per_axis("padding", padding or 0, least=0),
-    )
+    sizes = per_axis("kernel_size", kernel_size)
+    margins = per_axis("padding", padding or 0, least=0)
     steps = per_axis("stride", stride or sizes)
     if len(input.shape) not in (3, 4) or input.dtype not in FLOATS:
         raise ArgumentError(f"pooling needs float images, not {spec_of(input)}")

@@ -84,9 +84,8 @@ def slice(
     if name not in _SLICE_MODES:
         raise unknown("slice mode", mode, _SLICE_MODES)
     firsts = find_lengths(starts)
-    firsts = (
-        unbind(concat(starts) if isinstance(starts, list) else starts) if firsts is None else firsts
-    )
+    if firsts is None:  # they depend on values, and so stay tensors
+        firsts = unbind(concat(starts) if isinstance(starts, list) else starts)
     if len(firsts) != rank:
         raise ArgumentError(f"a slice of {list(input.shape)} needs {rank} starts, not {starts}")
     steps = [1] * rank if strides is None else lengths(strides, rank)

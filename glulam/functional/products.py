@@ -121,10 +121,8 @@ def _contract(a: Value, a_axes: str, b: Value, b_axes: str, kept: str) -> tuple[
         x = _arranged(x, axes, batch + "".join(sides))
         return reshape(x, [math.prod(lengths[n] for n in group) for group in (*batch, *sides)])
 
-    a, b = (
-        matrices(a, a_axes, a_lengths, rows, inner),
-        matrices(b, b_axes, b_lengths, inner, columns),
-    )
+    a = matrices(a, a_axes, a_lengths, rows, inner)
+    b = matrices(b, b_axes, b_lengths, inner, columns)
     if not inner:
         y = mul(a, b)
     elif a.dtype in FLOATS:

@@ -228,7 +228,12 @@ def broadcast_shapes(*shapes: Sequence[Length]) -> Shape:
         raise ArgumentError(f"the shapes {[list(s) for s in shapes]} do not broadcast") from None
 
 
-def resized(shape: Sequence[Length], axis: int, length: Length) -> Shape:
+def check_axis(shape: Sequence[Length], axis: int) -> None:
     if not 0 <= axis < len(shape):
         raise ArgumentError(f"a tensor of shape {list(shape)} has no axis {axis}")
+
+
+def resized(shape: Sequence[Length], axis: int, length: Length) -> Shape:
+    """`shape` with another length on one axis."""
+    check_axis(shape, axis)
     return (*shape[:axis], length, *shape[axis + 1 :])

@@ -94,11 +94,8 @@ class ShardedLinear(Module):
     def _allocate(self, split: Split, scheme: Scheme | None) -> None:
         """Give this layer new parameters, for one rank's part of `split` in `scheme`."""
         granule = math.lcm(split.granule, scheme.granule if scheme else 1)
-        self._split, self.scheme, self.tp_size = (
-            replace(split, granule=granule),
-            scheme,
-            split.ranks,
-        )
+        self._split = replace(split, granule=granule)
+        self.scheme, self.tp_size = scheme, split.ranks
         shape = tuple(self._split.local_size if a == self._axis else self._whole[a] for a in (0, 1))
         (self.out_features, self.in_features), each = shape, self._leading
         for name in ("bias", INPUT_SCALE, *_BY_CHANNEL, *PARAMETERS.values()):

@@ -25,10 +25,8 @@ def _(x: Any, dy: Any, scales: Any, block: int, name: str, options: str, dtype: 
 
 @_quantize.register_fake
 def _(x: Any, static: Any, scales: Any, block: int, name: str, options: str, format: str) -> Any:
-    shape, target = (
-        compute.quantized_shape(x, scales, name, options, format),
-        compute.FORMATS[format],
-    )
+    shape = compute.quantized_shape(x, scales, name, options, format)
+    target = compute.FORMATS[format]
     codes = x.new_empty(shape, dtype=target.dtype)
     scale = x.new_empty(target.scale_shape(shape), dtype=target.scale_dtype)
     return [codes, scale] if static is None else [codes]

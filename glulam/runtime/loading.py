@@ -87,7 +87,8 @@ def _check_tensorrt(config: EngineConfig, folder: Path) -> None:
 
 def _program(file: BinaryIO, listed: Description) -> Program:
     """The plan's program, which must be the one that the config lists. Its kernels may differ."""
-    if (file.read(len(MARKER)) == MARKER) != (listed.backend == "tensorrt"):
+    is_tensorrt = file.read(len(MARKER)) != MARKER
+    if is_tensorrt == (listed.backend == "tensorrt"):
         program = load_program(file, listed)
         if replace(program.description, steps=listed.steps) == listed:
             return program

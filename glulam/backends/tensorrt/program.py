@@ -211,12 +211,10 @@ class TensorRTProgram(Program):
             context = self._ready_context({name: x.shape for name, x in inputs.items()})
             results = {}
             for name, spec in self._specs(context).items():
-                given = outputs and _is_bindable(outputs[name])
-                results[name] = (
-                    outputs[name]
-                    if outputs and given
-                    else torch.empty(spec.shape, dtype=spec.dtype, device=device)
-                )
+                if outputs and _is_bindable(outputs[name]):
+                    results[name] = outputs[name]
+                else:
+                    results[name] = torch.empty(spec.shape, dtype=spec.dtype, device=device)
             size = max(context.update_device_memory_size_for_shapes(), _ALIGNMENT)
             scratch = torch.empty(size, dtype=torch.uint8, device=device)
             context.set_device_memory(scratch.data_ptr(), size)

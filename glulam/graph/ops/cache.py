@@ -26,10 +26,8 @@ def _rows_on_cpu(
     cache: torch.Tensor, starts: torch.Tensor, slots: torch.Tensor, length: int
 ) -> list[tuple[int, int]]:
     """Each row's slot and start, which must be in range."""
-    rows, (count, _, positions, _) = (
-        list(zip(slots.tolist(), starts.tolist(), strict=True)),
-        cache.shape,
-    )
+    count, _, positions, _ = cache.shape
+    rows = list(zip(slots.tolist(), starts.tolist(), strict=True))
     if not all(0 <= slot < count and 0 <= start <= positions - length for slot, start in rows):
         raise ArgumentError(
             f"{length} positions from {starts.tolist()} on do not fit a cache of {positions}, or "
@@ -103,8 +101,8 @@ def _recall_rule(
     """
     fits = len(q.shape) == len(cache.shape) == 4 and q.dtype == cache.dtype and q.dtype in FLOATS
     fits = fits and not any(isinstance(n, Dim) for n in (*cache.shape, *q.shape[1::2]))
-    fits = fits and q.shape[3] == cache.shape[3] and cache.shape[1] % 2 == 0 < cache.shape[1]
-    fits = fits and 2 * q.shape[1] % cache.shape[1] == 0
+    fits = fits and q.shape[3] == cache.shape[3] and cache.shape[1] % 2 == 0
+    fits = fits and cache.shape[1] > 0 and 2 * q.shape[1] % cache.shape[1] == 0
     expect(fits, "expected queries, and a cache with keys and values for groups of them", q, cache)
     for name, x in (("slope", slopes), ("sink", sinks)):
         expect(x in (None, (torch.float32, q.shape[1:2])), f"a head has one float32 {name}", x)

@@ -7,7 +7,7 @@ import torch
 from glulam.backward_guard import without_gradient
 from glulam.distributed import collectives
 from glulam.graph.ops.record import N, Op, define, expect, given_axis, no_axis, sample
-from glulam.graph.shapes import Spec, resized
+from glulam.graph.shapes import Spec, check_axis, resized
 
 
 def _allreduce_rule(x: Spec, *, group: tuple[int, ...]) -> Spec:
@@ -21,7 +21,8 @@ def _allreduce(x: torch.Tensor, *, group: tuple[int, ...]) -> torch.Tensor:
 
 
 def _allgather_rule(x: Spec, *, group: tuple[int, ...], axis: int) -> Spec:
-    resized(_allreduce_rule(x, group=group).shape, axis, 0)
+    _allreduce_rule(x, group=group)
+    check_axis(x.shape, axis)
     return Spec(x.dtype, resized(x.shape, axis, x.shape[axis] * len(group)))
 
 

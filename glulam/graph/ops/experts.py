@@ -56,7 +56,8 @@ def _route_rule(
     count: Any = logits.shape[-1]
     expect(correction in (None, (torch.float32, (count,))), "expected a float32 each", correction)
     fits = 1 <= kept_groups <= groups and count % groups == 0
-    fits = fits and 1 <= best_in_group <= count // groups >= top_k / kept_groups > 0
+    fits = fits and 1 <= best_in_group <= count // groups
+    fits = fits and 1 <= top_k <= kept_groups * (count // groups)
     expect(fits, f"the top {top_k} in {kept_groups} of {groups} groups need more experts", logits)
     shape = *logits.shape[:-1], top_k
     return [Spec(torch.float32, shape), Spec(torch.int32, shape)]

@@ -7,7 +7,7 @@ import torch
 from glulam.dtypes import FLOATS, FP8
 from glulam.errors import ArgumentError
 from glulam.graph.ops.record import N, Op, define, every_axis, expect, given_axis, no_axis, sample
-from glulam.graph.shapes import Dim, Spec, may_equal, resized, spec_of
+from glulam.graph.shapes import Dim, Spec, check_axis, may_equal, resized, spec_of
 
 
 def in_range(indices: torch.Tensor, length: int) -> torch.Tensor:
@@ -20,7 +20,7 @@ def in_range(indices: torch.Tensor, length: int) -> torch.Tensor:
 
 
 def _check_indices(x: Spec, indices: Spec, axis: int) -> None:
-    resized(x.shape, axis, 0)
+    check_axis(x.shape, axis)
     expect(indices.dtype in (torch.int32, torch.int64), "indices must be int32 or int64", indices)
     expect(x.dtype != FP8, "only numbers can be indexed", x)
 

@@ -20,7 +20,7 @@ from glulam.graph.ops.record import (
     last_axis,
     sample,
 )
-from glulam.graph.shapes import Spec, resized
+from glulam.graph.shapes import Spec, check_axis, resized
 
 _NUMBERS = (*FLOATS, torch.int32, torch.int64)
 
@@ -63,13 +63,13 @@ def _given_axes(x: Spec, *, axes: tuple[int, ...], **attrs: Any) -> Iterable[int
 
 
 def _cumsum_rule(x: Spec, *, axis: int) -> Spec:
-    resized(x.shape, axis, 1)
+    check_axis(x.shape, axis)
     expect(x.dtype in _NUMBERS, "cumsum needs floats, int32 or int64", x)
     return x
 
 
 def _softmax_rule(x: Spec, *, axis: int) -> Spec:
-    resized(x.shape, axis, 1)
+    check_axis(x.shape, axis)
     expect(x.dtype in FLOATS, "softmax needs floats", x)
     return x
 

@@ -31,7 +31,7 @@ def _view_rule(x: Spec, *, shape: tuple[Length | None, ...]) -> Spec:
     rest = size // known if -1 in shape and known != 0 else 1
     fits = fits and may_equal(rest * known, size) and (known != 0 or -1 not in shape)
     if not fits:
-        expect(fits, f"a view as {[n or 0 for n in shape]} needs a tensor that fills it", x)
+        expect(False, f"a view as {[n or 0 for n in shape]} needs a tensor that fills it", x)
     lengths = (x.shape[a] if n is None else rest if n == -1 else n for a, n in enumerate(shape))
     return Spec(x.dtype, tuple(lengths))
 

@@ -154,7 +154,8 @@ def read_port(data: Any, *, is_input: bool = False) -> Port:
 
 
 def read_state(data: Any) -> tuple[Port, ...]:
-    read_shape([length for port in data for length in port["shape"] if length == DYNAMIC])
+    if any(DYNAMIC in port["shape"] for port in data):
+        raise ValueError("a state cannot have a dynamic axis")
     return tuple(map(read_port, data))
 
 

@@ -67,8 +67,10 @@ def serialize(program: Program) -> bytes:
 def load_program(plan: bytes | BinaryIO, description: Description | None = None) -> Program:
     """The program in a plan or its file. Given its description, TensorRT's loads with no GPU."""
     file = io.BytesIO(plan) if isinstance(plan, bytes) else plan
-    size, _ = file.seek(0, io.SEEK_END), file.seek(0)
-    ours, _ = file.read(len(MARKER)) == MARKER, file.seek(0)
+    file.seek(0)
+    ours = file.read(len(MARKER)) == MARKER
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
     if not ours:
         return TensorRTProgram(file.read(), description)
     try:
