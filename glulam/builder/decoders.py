@@ -109,7 +109,12 @@ def check_graph(graph: Graph) -> None:
     for node in graph.nodes:
         takes_starts = graph.inputs["position_ids"] in node.inputs and "." not in node.path
         ours = takes_starts or graph.inputs["wanted"] in node.inputs
-        if node.op in OPS and node.op not in _KEEP_TOKENS_APART and not ours and _spans(node):
+        if (
+            node.op in OPS
+            and node.op not in _KEEP_TOKENS_APART
+            and not ours
+            and _spans_tokens(node)
+        ):
             raise ArgumentError(
                 f"{node.path} computes {node.op} over the tokens of a call, which in an engine "
                 "are only the newest; take positions from position_ids, let only glulam's "
@@ -120,7 +125,7 @@ def check_graph(graph: Graph) -> None:
         raise ArgumentError("a decoder needs an Attention, and can have no Cache of its own")
 
 
-def _spans(node: Node) -> bool:
+def _spans_tokens(node: Node) -> bool:
     """A view that keeps the tokens' axis must keep as many values after it."""
     if node.op == "view":
         shapes, tokens = (node.shape, node.operands[0].shape), Dim.of("length")

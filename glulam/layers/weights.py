@@ -52,7 +52,7 @@ def take(linear: ShardedLinear, whole: Mapping[str, Any], rank: int) -> None:
         getattr(linear, name).adopt(mine)
 
 
-def _runs(places: torch.Tensor, period: int) -> list[tuple[int, int]]:
+def _stretches(places: torch.Tensor, period: int) -> list[tuple[int, int]]:
     """Each stretch of consecutive `places` within one period: its first place and its length."""
     if len(places) == 0:
         return []
@@ -119,7 +119,7 @@ class Joined:
             cut = slice(start, start + length)
             return self._pieces[rank][(index[0], cut) if self._axis else (cut, index[1])]
 
-        runs = _runs(self._places[index[self._axis]], self._local)
+        runs = _stretches(self._places[index[self._axis]], self._local)
         return torch.cat([read(*run) for run in runs] or [read(0, 0)], self._axis)
 
 

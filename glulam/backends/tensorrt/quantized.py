@@ -23,7 +23,7 @@ class QuantizedLayers(Layers):
     def dq(self, codes: ITensor, scale: ITensor, dtype: torch.dtype, axis: int = 0) -> ITensor:
         return self.output("add_dequantize", codes, scale, api.str_dtype_to_trt(dtype), axis=axis)
 
-    def widened(self, x: ITensor, width: int) -> ITensor:
+    def padded(self, x: ITensor, width: int) -> ITensor:
         """`x` with its last column repeated up to `width`, which changes no block's maximum."""
         if x.shape[-1] == width:
             return x

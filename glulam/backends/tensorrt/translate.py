@@ -42,10 +42,10 @@ an output that has it comes with another, named after it and that axis, which sa
 
 
 class Weight(NamedTuple):
-    """A constant layer that holds `shape(fold(node))`, in `data`."""
+    """A constant layer that holds `convert(fold(node))`, in `data`."""
 
     node: Node
-    shape: Callable[[torch.Tensor], torch.Tensor]
+    convert: Callable[[torch.Tensor], torch.Tensor]
     data: torch.Tensor
     trt_weights: Any
 
@@ -90,7 +90,7 @@ class Translator:
     def refresh(self) -> None:
         """Take the present value of each weight, which may have been set since it was added."""
         for weight in self.weights.values():
-            weight.data.copy_(weight.shape(fold(weight.node)))
+            weight.data.copy_(weight.convert(fold(weight.node)))
 
     def tensor(self, node: Node) -> ITensor:
         """The `ITensor` of a node, translating what it needs first."""
@@ -135,17 +135,17 @@ class Translator:
         self,
         node: Node,
         form: str = "",
-        shape: Callable[[torch.Tensor], torch.Tensor] = lambda value: value,
+        convert: Callable[[torch.Tensor], torch.Tensor] = lambda value: value,
         trt_dtype: Any = None,
     ) -> ITensor:
-        """A fixed node's value, passed through `shape`. `form` names that version of it."""
+        """A fixed node's value, passed through `convert`. `form` names that version of it."""
         key = node, form
         if key not in self._constants:
-            data = shape(fold(node)).cpu().contiguous()
+            data = convert(fold(node)).cpu().contiguous()
             if self.source._translator is self:  # `refresh` will write into it
                 data = data.clone()
             trt_weights = self.add.trt_weights(data, trt_dtype)
-            self.weights[key] = Weight(node, shape, data, trt_weights)
+            self.weights[key] = Weight(node, convert, data, trt_weights)
             lengths = self.add.shape_of(data, trt_dtype)
             self._constants[key] = self.add.output("add_constant", lengths, trt_weights)
         return self._constants[key]

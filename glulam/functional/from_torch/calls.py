@@ -19,7 +19,7 @@ from glulam.functional.size import Size
 from glulam.functional.tensor import Tensor, lift
 from glulam.graph.network import Network, net_guard
 
-_IDLE = ("device", "memory_format", "non_blocking", "pin_memory", "requires_grad", "_stacklevel")
+_IGNORED = "device", "memory_format", "non_blocking", "pin_memory", "requires_grad", "_stacklevel"
 """The keywords that change no value."""
 
 _FROM_NUMPY = {"axis": "dim", "keepdims": "keepdim"}
@@ -75,7 +75,7 @@ def _call(row: Row, name: str, args: Any, kwargs: dict[str, Any], network: Netwo
     keywords = {
         _FROM_NUMPY.get(key, key): _lifted(value, network)
         for key, value in kwargs.items()
-        if key in signature.parameters or (value is not None and key not in _IDLE)
+        if key in signature.parameters or (value is not None and key not in _IGNORED)
     }
     in_place = keywords.pop("inplace", False) or row.in_place
     try:

@@ -23,12 +23,12 @@ FORMAT, FORMAT_VERSION = "glulam-engine", 2
 
 _RANK = "size sha256 backend inputs outputs state groups replayable tokenwise signature steps"
 _MAPPING = "world_size gpus_per_node tp_size pp_size"
-_SIGNATURE = re.compile(rb'"format"\s*:\s*"glulam-engine"')
+_FORMAT_ENTRY = re.compile(rb'"format"\s*:\s*"glulam-engine"')
 
 
 def is_ours(text: bytes) -> bool:
     """Whether this is an engine's config, even one that is damaged or newer."""
-    return _SIGNATURE.search(text) is not None
+    return _FORMAT_ENTRY.search(text) is not None
 
 
 def digest(data: Any) -> str:

@@ -65,8 +65,8 @@ class PendingSave:
             safe_folder.write_file(path, pieces_of(program))
             if engine.language and mapping.rank == 0:
                 engine.language.write_tokenizer(self.stage)
-            seal = path.stat().st_size, files.checksum(path)
-            record = RankRecord(*seal, description, engine._signature)
+            size, checksum = path.stat().st_size, files.checksum(path)
+            record = RankRecord(size, checksum, description, engine._signature)
             (self.stage / f"{mapping.rank}.note").write_text(json.dumps([shared, record.encode()]))
 
     def _publish(self) -> None:
@@ -126,7 +126,7 @@ def save(engine: Savable, folder: safe_folder.PathLike) -> None:
 
 
 def _save_together(engine: Savable, folder: Path) -> None:
-    """Rank 0 opens and closes the draft. If any rank fails, all of them raise."""
+    """Rank 0 starts and publishes the save. If any rank fails, all of them raise."""
     rank, everyone = engine.mapping.rank, tuple(range(engine.mapping.world_size))
     together = partial(mpi.together, everyone, "Engine.save")
     if fault := difference(dict(enumerate(together(lambda: {"the folder": folder})))):
@@ -140,9 +140,9 @@ def _save_together(engine: Savable, folder: Path) -> None:
 
 
 class _Series(NamedTuple):
-    """A draft that waits for more ranks. Closing `stack` throws it away."""
+    """A save that waits for more ranks. Closing `stack` throws it away."""
 
-    draft: PendingSave
+    pending: PendingSave
     stack: ExitStack
     world_size: int
     missing: set[int]
@@ -170,15 +170,15 @@ def _save_in_turn(engine: Savable, folder: Path) -> None:
         if series:
             series.stack.close()
         stack = ExitStack()
-        draft = PendingSave(stack.enter_context(files.staging(folder)))
-        series = _Series(draft, stack, world_size, set(range(world_size)))
+        pending = PendingSave(stack.enter_context(files.staging(folder)))
+        series = _Series(pending, stack, world_size, set(range(world_size)))
     with series.stack:
-        series.draft.add(engine)
+        series.pending.add(engine)
         series.missing.remove(rank)
         if series.missing:
             _unfinished[folder] = series._replace(stack=series.stack.pop_all())
         else:
-            series.draft._publish()
+            series.pending._publish()
 
 
 def unsaved_ranks(folder: Path) -> list[int]:

@@ -159,12 +159,10 @@ def _values(t: Translator, x: Node, scale: Node, format: Format | None, depth: i
     """The input as floats, padded to `depth`. Codes in blocks are left to their users to make."""
     add = t.add
     if format is None:
-        return add.widened(t.tensor(x), depth)
+        return add.padded(t.tensor(x), depth)
     if not in_blocks(format):
-        return add.widened(
-            add.decode(t.tensor(x), t.tensor(scale), format, add.number(UNIT)), depth
-        )
-    source = add.widened(t.tensor(x.operands[0]), depth)
+        return add.padded(add.decode(t.tensor(x), t.tensor(scale), format, add.number(UNIT)), depth)
+    source = add.padded(t.tensor(x.operands[0]), depth)
     scales = add.scale_for(source, format)
     return add.decode(add.encode(source, scales, format), scales, format, add.number(UNIT))
 

@@ -66,9 +66,11 @@ class PackedWeight:
     def _value(self, part: str) -> torch.Tensor:
         return self._own(fold(self._parts[part]))
 
-    def _constant(self, part: str, form: str, shape: Callable[..., Any], dtype: Any = None) -> Any:
+    def _constant(
+        self, part: str, form: str, convert: Callable[..., Any], dtype: Any = None
+    ) -> Any:
         form += "" if self._expert is None else f" of expert {self._expert}"
-        return self._t.constant(self._parts[part], form, lambda x: shape(self._own(x)), dtype)
+        return self._t.constant(self._parts[part], form, lambda x: convert(self._own(x)), dtype)
 
     def _layout(self, depth: int) -> Regrouping:
         """In the block that takes the fewest bytes. A rank may have few columns of a group."""
@@ -78,10 +80,10 @@ class PackedWeight:
         layouts = (Regrouping.of(format, depth, index, n, _COLUMNS // n) for n in blocks)
         return min(layouts, key=lambda x: len(x.columns) + 4 * len(x.groups))
 
-    def _of_the_order(self, layout: Regrouping, form: str, shape: Callable[..., Any]) -> ITensor:
+    def _of_the_order(self, layout: Regrouping, form: str, convert: Callable[..., Any]) -> ITensor:
         """A constant that is made of the new columns. A refit replaces it with the weight."""
         part = "group_index" if self._format.ordered else "codes"
-        return self._constant(part, form, lambda _: shape(layout.columns))
+        return self._constant(part, form, lambda _: convert(layout.columns))
 
     def _widened(self, layout: Regrouping) -> ITensor:
         """The weight in the layer's dtype, without zero points and the rest of a global scale."""

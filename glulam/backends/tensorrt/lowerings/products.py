@@ -141,7 +141,7 @@ def _blockwise(
     add, block, least = t.add, format.columns or 1, 64 if format.exponent_scale else 1
     rows, width = (max(length, least) for length in unnamed(codes.shape))
     width += -width % block
-    x, weight = add.widened(x, width), t.constant(codes, "blocks", _padding(rows, width, 0))
+    x, weight = add.padded(x, width), t.constant(codes, "blocks", _padding(rows, width, 0))
     x_scale, size = add.scale_for(x, x_format), format.rows or 1
     a = add.decode(add.encode(x, x_scale, x_format), x_scale, x_format, add.number(UNIT))
     if format.exponent_scale:
