@@ -27,7 +27,7 @@ _TENSORRT_NEEDS = {torch.bfloat16: (8, 0), FP8: (8, 9)}
 
 
 def choose_backend(name: str, dtypes: Iterable[torch.dtype] = ()) -> str:
-    """The backend that `name` stands for, for a network of `dtypes`. A backend's own is final."""
+    """The backend that `name` stands for, for a network of `dtypes`, if it is not one itself."""
     if name in BACKENDS:
         return name
     if name not in CHOICES:

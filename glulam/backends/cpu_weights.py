@@ -19,9 +19,10 @@ def _by_columns(weight: torch.Tensor) -> torch.Tensor:
 
 
 def for_single_tokens(linear: Node, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Decoding a weight takes many times as long as that product, so its result is kept.
+    """`function`, which computes `linear`, made faster for one token on a CPU.
 
-    That of 4-bit codes is not, as it would take eight times their memory.
+    A float32 weight is laid out by columns, in place. An 8-bit one is decoded once and kept, since
+    decoding takes far longer than the product. A 4-bit one would take eight times its memory.
     """
     format, weight = linear.attrs["weight_format"], linear.operands[1].attrs.get("value")
     if weight is None or not weight.is_cpu or isinstance(format, Packed):

@@ -66,7 +66,7 @@ class Interpreter(Program):
 
     @staticmethod
     def arrange(graph: Graph) -> Graph:
-        """The graph in the form that this backend runs best. Twice is the same as once."""
+        """The graph in the form that this backend runs best. A second call changes nothing."""
         return graph
 
     def _schedule(self) -> list[Call]:

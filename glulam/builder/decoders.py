@@ -82,6 +82,7 @@ def cache_bytes(model: Any, capacity: tuple[int, int]) -> int:
 
 
 def ports_for(capacity: tuple[int, int], max_tokens: int) -> list[Port]:
+    """The ports of `INPUTS`, with one profile for steps and one for pieces of a prompt."""
     slots, piece = capacity[0], min(max_tokens, LONGEST_PIECE, capacity[1])
     profiles = (
         {"batch": (1, slots, slots)},
@@ -99,6 +100,7 @@ def ports_for(capacity: tuple[int, int], max_tokens: int) -> list[Port]:
 
 
 def call(capacity: tuple[int, int], model: Any, inputs: dict[str, Any]) -> Any:
+    """Call `model` on the tensors of those ports, so that its attention uses the engine's cache."""
     ids, positions, lengths, rows, wanted = inputs.values()
     slots = Slots(rows, select(positions, 1, 0), wanted, capacity)
     return model(ids, attention_params=AttentionParams(places=Places(positions, lengths, slots)))
@@ -126,7 +128,10 @@ def check_graph(graph: Graph) -> None:
 
 
 def _spans_tokens(node: Node) -> bool:
-    """A view that keeps the tokens' axis must keep as many values after it."""
+    """Whether the op combines entries along a dynamic axis, or uses the length of one.
+
+    A view does if it changes the number of values that follow the tokens' axis.
+    """
     if node.op == "view":
         shapes, tokens = (node.shape, node.operands[0].shape), Dim.of("length")
         return len({math.prod(x[x.index(tokens) :]) for x in shapes if tokens in x}) > 1

@@ -17,7 +17,7 @@ from glulam.graph.passes.freeze import simplified
 from glulam.runtime.signature import describe
 
 _EXACT, _ROUNDED = 0.01, 0.15
-"""The RMS error that counts as another result: in float32 alone, and with anything narrower."""
+"""The largest relative RMS error that passes: for a graph in float32, and for a narrower one."""
 
 
 def verify(
@@ -45,7 +45,7 @@ def verify(
         try:
             actual = recording.run(given)
         except (ArgumentError, RuntimeError):
-            if given is shortest:  # which the engine, too, will refuse aloud
+            if given is shortest:  # the engine raises on that input too, so it is not silent
                 return
             raise
         for name in {*expected, *actual}:
@@ -94,7 +94,7 @@ def _fault(actual: torch.Tensor | None, expected: torch.Tensor | None, limit: fl
     same = (a == b) | (a.isnan() & b.isnan())
     if expected.is_floating_point():
         error = float((a - b).masked_fill(same, 0).norm() / b.nan_to_num(0, 0, 0).norm())
-    else:  # a near tie may go the other way
+    else:  # integers may come from an argmax, whose near ties differ, so some may be unequal
         error = math.sqrt(float((~same).double().mean())) / 4
     return "" if same.all() or error <= limit else f"is off by {error:.0%}"
 

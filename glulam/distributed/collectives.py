@@ -21,7 +21,7 @@ def _label(operation: str, x: torch.Tensor) -> str:
 
 @contextmanager
 def within(whole: str) -> Iterator[None]:
-    """The block's collectives are part of `whole`, on which the ranks on a CPU must agree too."""
+    """Add `whole` to the label that ranks on a CPU compare before each collective of the block."""
     token = _within.set(f" for {whole}")
     try:
         yield

@@ -1,7 +1,7 @@
 """Which of a network's tensors would share their memory in eager mode.
 
-Writing to one in place changes the others there. Here it only makes them unusable, so that a
-recording is never silently different.
+In eager mode, writing to one in place changes the others. A recording cannot follow that, so it
+marks the others as spoiled, and reading a spoiled tensor raises.
 """
 
 from __future__ import annotations

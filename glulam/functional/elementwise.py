@@ -34,7 +34,7 @@ def pointwise(function: Callable[..., Any], *operands: Value) -> Any:
 
 
 def _formula(function: Callable[..., Any], dtype: torch.dtype, *operands: Operand) -> Any:
-    """Numbers become the formula's constants."""
+    """The pointwise op of `function`. Operands that are numbers become constants in its formula."""
     inline = [isinstance(x, numbers.Real) and not math.isnan(x) for x in operands]
     kept = [x for x, number in zip(operands, inline, strict=True) if not number]
 

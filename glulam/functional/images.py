@@ -283,9 +283,10 @@ def _scaled(length: Any, factor: Any) -> Any:
 
 
 def _nearest(x: Value, axis: int, length: Any, step: Any, point: float) -> Any:
-    """The step's last bit decides between two entries, and a GPU's division may miss it.
+    """Resize one axis by taking the nearest entries. `step` is the old length over the new one.
 
-    So integers divide. The floor plus the ceiling rounds to the float that the quotient would.
+    Its last bit can decide between two entries, and a GPU's float division may get that bit wrong.
+    So integers are divided: the mean of the floor and the ceiling rounds as the quotient would.
     """
     if step is None:
         old = mul(x.shape[axis], 2**32)

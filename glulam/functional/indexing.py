@@ -200,6 +200,7 @@ def scatter_nd(input: Value, mask: Value, source: Value) -> Any:
 
 
 def true_places(mask: Value) -> Any:
+    """The positions at which the flattened `mask` holds. Their number is a new dynamic axis."""
     count = mask.network._new_axis("count") if isinstance(mask, Tensor) else "count"
     return apply("positions", flatten(mask), count=count)
 

@@ -49,9 +49,10 @@ def _comparing(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 
 def _augmented(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """`x += y` changes every name for `x` in torch, and one in TensorRT-LLM.
+    """The method for `x += y` and its like.
 
-    So with a `Builder` the other names cannot be used afterwards.
+    In torch, and so in `build`, every reference to `x` sees the result. In TensorRT-LLM only the
+    name `x` does. Code for a `Builder` may expect either, so there the old tensor is spoiled.
     """
 
     def method(x: Any, other: Any) -> Any:
@@ -88,7 +89,7 @@ class Operators:
         return functional.abs(self)
 
     def __bool__(self: Any) -> bool:
-        """TensorRT-LLM's code asks so whether a tensor was given. torch's asks for its value."""
+        """`if tensor:` tests for None in TensorRT-LLM's code, and tests the value in torch's."""
         if self.dtype == torch.bool or self.network._follows_torch:
             raise ArgumentError("a network's Tensor has no value yet, so code cannot branch on it")
         return True

@@ -30,7 +30,10 @@ def _whole(op: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
 
 
 def _ordering(op: Callable[[int, Any], bool]) -> Callable[[Size, Any], bool]:
-    """Code tells a dynamic axis by comparing it with 0 or -1. Any other comparison is for real."""
+    """A method such as `<`. Against 0 or less a size acts as -1, as in `if x.shape[0] < 0`.
+
+    Any other comparison is of the real length, and raises if the axes' ranges leave it open.
+    """
 
     def method(self: Size, other: Any) -> bool:
         if not isinstance(other, Size) and other <= 0 and never_negative(self.dim):
@@ -72,7 +75,7 @@ def longest(size: int | Size) -> int:
 
 
 def smaller(a: Any, b: Any) -> Any:
-    """Of two ints or sizes. It is one of the two wherever the axes' ranges tell which."""
+    """The minimum of two ints or sizes: one of the two, wherever the axes' ranges tell which."""
     if not isinstance(gap := a - b, Size):
         return a if gap < 0 else b
     bounds = _extremes(gap.dim, gap.network)
@@ -168,7 +171,7 @@ class Size(torch.SymInt):
 
 
 class _Remainder(Size):
-    """Code compares one to branch on its value, and never to tell that an axis is dynamic."""
+    """The result of `%`. `==` raises on it, since `size % 8 == 0` is about the real length."""
 
     __bool__, __hash__ = Size.__index__, Size.__hash__
 

@@ -34,7 +34,8 @@ class Network:
         self._named_parameters: dict[str, torch.Tensor] = {}
         self._paths: dict[torch.nn.Module, str] = {}
         self._path = ""
-        self._follows_torch = False  # where its ways and TensorRT-LLM's differ; `build` sets this
+        # Set by `build`, so that `/`, `+=` and their like act as in torch, not as in TensorRT-LLM.
+        self._follows_torch = False
         self._device = torch.device("cpu")
         self._names_made = 0
         self._overwritten: set[torch.UntypedStorage] = set()
@@ -43,7 +44,7 @@ class Network:
     def trt_network(self) -> Any:
         """The TensorRT network, with every input and marked output so far."""
         if self._translator is not None and current.network is not self:
-            self._translator.refresh()  # it is about to be built by other hands
+            self._translator.refresh()  # the caller may build it directly, so update its weights
         return self._tensorrt().network
 
     @property
@@ -97,7 +98,7 @@ class Network:
         tensor.mark_output(name, dtype)
 
     def _new_axis(self, name: str) -> str:
-        """`name`, primed until no axis has it. Axes of Builder's inputs may always differ."""
+        """`name`, with primes added until it is new: axes of one name would have to be equal."""
         while name in self._axes:
             name += "'"
         self._axes.add(name)

@@ -20,5 +20,5 @@ def refuse(missing: str, /, **arguments: Any) -> None:
 
 
 def refuse_unknown(arguments: dict[str, Any]) -> None:
-    """Each version has more keywords. Here False may mean something, so only None will do."""
+    """Refuse keywords that are unknown, unless they are None. Even False might mean something."""
     refuse("such argument", **{name: not _is_empty(value) for name, value in arguments.items()})

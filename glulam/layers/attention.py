@@ -285,7 +285,8 @@ class Attention(Heads):
             shown = near if shown is None else op_and(shown, near)
         if not alibi:
             return shown
-        # The softmax ignores a shift, and 16 bits are exact only near 0: put the best key there.
+        # The softmax ignores a shift, and 16 bits are exact only near 0. So distances count from
+        # the key with the largest bias: the query's own if causal, and else the last.
         origins = own if self._causal else narrow(own, 1, own.shape[1] - 1, 1)
         distances = expand_dims(positions, (1, 2)) - expand_dims(origins, (1, 3))
         biases = mul(distances, self._own_slopes)

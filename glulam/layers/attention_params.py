@@ -73,7 +73,7 @@ class AttentionParams:
     places: Places | None = None
 
     def _refuse_lengths(self, cross: bool) -> None:
-        """Without a mask, the padding that they tell of would be attended to."""
+        """For a call with no mask. Only a mask hides padding, so lengths would be ignored."""
         own = "sequence_length", "context_lengths", "host_context_lengths"
         names = ("encoder_input_lengths",) if cross else own
         given = {name: getattr(self, name) for name in names}

@@ -45,7 +45,7 @@ def _unwrapped(given: object) -> ShardedLinear | None:
 
 
 def tie(linears: Iterable[ShardedLinear]) -> None:
-    """Mark these for `realign`."""
+    """Mark these as sharing their channels, so that `realign` pads them alike."""
     mark = object()
     for linear in linears:
         linear._tie = mark

@@ -58,9 +58,12 @@ def _has_hooks(layer: torch.nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks) or all_are_hooked()
 
 
-@torch.inference_mode(False)  # in which tensors count the writes to them
+@torch.inference_mode(False)  # inference tensors have no `_version`, which counts writes
 def _passes_through(layer: Any, core: str, widths: tuple[int, int], like: ShardedLinear) -> bool:
-    """A hook may be written for one rank or range of input, so only one trial need work."""
+    """Whether calling `layer` gives its method `core` the input, and returns its result, unchanged.
+
+    A hook may raise on some shapes or magnitudes. Such trials do not count, but one must finish.
+    """
     generator, verdicts = torch.Generator().manual_seed(0), []
     for tokens, decades in itertools.product(((1,), (16,), (2, 16)), (0, 8)):
         x, y = (_values((*tokens, width), decades, like, generator) for width in widths)
@@ -79,7 +82,10 @@ def _values(
 
 
 def _trial(layer: Any, core: str, x: torch.Tensor, y: torch.Tensor) -> bool:
-    """Call `layer` on `x`, with a method `core` that gives `y`. `.data` has no count of writes."""
+    """Call `layer` on `x`, with a stand-in for its method `core` that gives `y`.
+
+    Values are compared too, since a write through `.data` does not change `_version`.
+    """
     before, given = [(t, t._version, t.clone()) for t in (x, y)], []
 
     def stand_in(input: Any, *rest: Any) -> torch.Tensor:

@@ -23,7 +23,7 @@ def traits(description: Description) -> dict[str, Any]:
 
 
 def difference(ranks: dict[int, dict[str, Any]]) -> str:
-    """The first way in which two ranks differ, in words, or nothing. None differs from nothing."""
+    """The first way in which two ranks differ, in words, or "". A None is not compared."""
     for trait in next(iter(ranks.values())):
         known = [(rank, held[trait]) for rank, held in ranks.items() if held[trait] is not None]
         for rank, value in known:

@@ -118,8 +118,8 @@ class DecoderEngine(Engine):
     ) -> torch.Tensor:
         """Put a sequence into a slot, and give the logits of its last token or of `every` one.
 
-        On a GPU a piece is padded to a size that has a CUDA graph, with tokens that come too late
-        to be seen.
+        On a GPU a piece is padded at its end to a size that has a CUDA graph. Attention is causal,
+        so no real token sees the padding.
         """
         self.meet()
         logits = []
@@ -136,16 +136,17 @@ class DecoderEngine(Engine):
                 [slot],
                 [np.arange(size) if every else [count - 1]],
             )
-            xs = [torch.from_numpy(np.array(x, np.int32)).to(device) for x in self._read_of(data)]
+            xs = [torch.from_numpy(np.array(x, np.int32)).to(device) for x in self._used_of(data)]
             (y,) = self._run(xs) if every else self._replays.run(self._run, xs)
             logits.append(y[0, :count])
         return torch.cat(logits) if every else logits[-1]
 
     def step(self, *inputs: torch.Tensor) -> torch.Tensor:
         """The logits [batch, vocabulary] for `INPUTS`, with no checks, for the caller's graph."""
-        return self._run(self._read_of(inputs))[0][:, 0]
+        return self._run(self._used_of(inputs))[0][:, 0]
 
-    def _read_of(self, inputs: Sequence[Any]) -> list[Any]:
+    def _used_of(self, inputs: Sequence[Any]) -> list[Any]:
+        """Of a value for each of `INPUTS`, those that this engine has."""
         named = dict(zip(INPUTS, inputs, strict=True))
         return [named[port.name] for port in self._inputs]
 

@@ -35,7 +35,8 @@ def structure_of(translator: Translator) -> str:
 
     Stored plans hold this digest, so the text that it is taken of is frozen, old names included.
     """
-    wide: set[Node] = set()  # float16 shards were once summed in float16, with no cast at the end
+    # To match stored digests, a float32 sum of float16 shards is written as float16 with no cast.
+    wide: set[Node] = set()
     for node in translator.tensors:
         if node.attrs.get("wide") or (node.op != "cast" and wide.intersection(node.operands)):
             wide.add(node)

@@ -117,7 +117,7 @@ class Translator:
         return node
 
     def late(self, node: Node, after: Node) -> Node:
-        """`node`, which if it is a constant is made to wait for the floats `after`.
+        """`node`. A constant is made to depend on `after`, so that the builder cannot fold it.
 
         TensorRT-RTX 1.6 gave wrong values for attention in 16 bits that had constant operands.
         """

@@ -31,7 +31,7 @@ def _weights(q: Tensor, k: Tensor, mask: Any, scale: float | None) -> Any:
 
 
 def _fits_the_op(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Otherwise operands broadcast, or the values have a size of their own."""
+    """Whether the op takes these. torch also lets them broadcast, and v have its own head size."""
     if {x.rank() for x in (q, k, v)} != {4} or DYNAMIC in (*q.shape[1::2], k.size(1)):
         return False
     batches_and_sizes = {length_of(x.shape[::3]) for x in (q, k, v)}

@@ -124,6 +124,7 @@ def _stock_layer(network: Network) -> Any:
 
 
 def _is_operator(caller: FrameType) -> bool:
+    """Whether the caller wrote `a += b`, which assigns the result to `a`, and not `a.add_(b)`."""
     return dis.opname[caller.f_code.co_code[caller.f_lasti]] == "BINARY_OP"
 
 

@@ -89,7 +89,10 @@ def _get(x: Tensor, index: Any) -> Any:
 
 
 def _at(x: Tensor, places: dict[int, Tensor]) -> Any:
-    """The indices' axes stand in for those that they index if those adjoin, and else go first."""
+    """`x` at a tensor of indices for each of some axes.
+
+    As in torch, the indices' shape replaces those axes if they are neighbours, and else goes first.
+    """
     axes = list(places)
     if len(axes) == 1:
         return take(x, places[axes[0]], axes[0])

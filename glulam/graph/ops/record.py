@@ -141,6 +141,6 @@ def every_axis(x: Spec, **attrs: Any) -> Iterable[int]:
 
 
 def expect(holds: bool, need: str, *operands: Spec | None) -> None:
-    """A rule's check."""
+    """A rule's check: unless it `holds`, say what is needed and which operands were given."""
     if not holds:
         raise ArgumentError(f"{need}, not {' and '.join(str(x) for x in operands if x)}")

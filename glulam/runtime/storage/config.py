@@ -78,7 +78,7 @@ class RankRecord:
 
 
 def _read_signature(data: Any, tokenwise: bool, description: Description) -> Signature:
-    """It must give each port its place, which a call with the ports' names shows."""
+    """A signature that holds every port, which is checked by filling it and binding the result."""
     arguments, positional, result = fields(data, "arguments positional result")
     signature = Signature(arguments, integer(positional, 0, len(arguments)), result, tokenwise)
     inputs, outputs = (

@@ -25,7 +25,7 @@ def explained(action: str, folder: PathLike) -> AbstractContextManager[None]:
 
 
 def is_engine(folder: Path) -> bool:
-    """As against a checkpoint's folder, which has a config.json too."""
+    """Whether this is an engine's folder, and not a checkpoint's, which has a config.json too."""
     config = current(folder, CONFIG)
     return any(folder.glob("rank*.engine")) or (config.is_file() and is_ours(config.read_bytes()))
 
@@ -66,7 +66,7 @@ def open_rank(folder: Path, rank: int, record: RankRecord) -> Iterator[BinaryIO]
         try:
             with path.open("rb") as file:
                 yield file
-        finally:  # whose error says more than one from reading a damaged file
+        finally:  # the check's error says more than one from reading a damaged file
             check.result()
 
 

@@ -30,7 +30,8 @@ def _attention(
     add, trt = t.add, t.add.trt
     api.need_layer(t.network, "add_attention_v2", "attention layer")
     k, v, mask = t.late(k, q), t.late(v, q), mask and t.late(mask, q)
-    # TensorRT-RTX 1.6 crashes where two in float32 have equal queries, so each scales its own.
+    # TensorRT-RTX 1.6 crashes where two float32 attention layers have the same queries. So each
+    # layer multiplies its queries by a factor of its own, and divides its keys by it.
     earlier = sum(x.op == "attention" for x in t.tensors)
     factor = 1 + earlier / 64 if q.dtype == torch.float32 else 1
     query = add.cast(add.binary("PROD", t.float32(q), scale * factor), q.dtype)

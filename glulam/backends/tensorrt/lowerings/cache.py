@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 def _inside(starts: Any, cache: Any, x: Any) -> Any:
+    """`starts`, clamped so that the tokens of `x` lie inside the cache."""
     return maximum(minimum(starts, cache.shape[2] - shape(x, 2, "int32")), 0)
 
 
@@ -56,7 +57,7 @@ def _recall(
     window: int | None,
     cap: float | None,
 ) -> ITensor:
-    """A mask would not stop a NaN that an earlier prompt has left, so those become zeros."""
+    """Positions past a row's last token become zeros: a mask would not stop an old NaN there."""
     q, cache, starts, slots, slopes, sinks = map(
         t.recorded, (queries, held, t.late(firsts, queries), *others, None)[:6]
     )

@@ -21,11 +21,12 @@ if TYPE_CHECKING:
 def _convolution(
     t: Translator, node: Node, x: Node, weight: Node, bias: Node | None, **attrs: Any
 ) -> ITensor:
-    """TensorRT-RTX has no transposed one in bfloat16.
+    """TensorRT's own layer, with three ways around faults of TensorRT-RTX.
 
-    Its version 1.6 can crash on one that is scaled and has no bias, so zeros stand in for that.
-    Where an engine has several, its sums can be wrong at any shape but the one that it was built
-    for, so one with a dynamic axis is composed.
+    It has no transposed convolution in bfloat16, so that runs in float32. Version 1.6 can crash on
+    a convolution that is scaled and has no bias, so zeros stand in for the bias. In an engine with
+    several, its sums can be wrong at any shape but the one that it was built for, so a convolution
+    with a dynamic axis is composed of other ops.
     """
     if api.is_rtx() and names_in(*x.shape):
         return t.translated(convolve_by_matmul(*map(t.recorded, (x, weight, bias)), **attrs))
