@@ -14,7 +14,7 @@ from glulam.functional.indexing import select
 from glulam.graph.node import Graph, Node
 from glulam.graph.ops import OPS
 from glulam.graph.ports import Port, ShapeRange
-from glulam.graph.shapes import DYNAMIC, Dim, dims_in, names_in, spec_of
+from glulam.graph.shapes import DYNAMIC, Dim, dims_in, names_in
 from glulam.layers.arguments import refuse
 from glulam.layers.attention_params import AttentionParams
 from glulam.layers.places import Places, Slots
@@ -82,6 +82,7 @@ def cache_bytes(model: Any, capacity: tuple[int, int]) -> int:
 
 
 def ports_for(capacity: tuple[int, int], max_tokens: int) -> list[Port]:
+    """The ports of `INPUTS`, with one profile for steps and one for pieces of a prompt."""
     slots, piece = capacity[0], min(max_tokens, LONGEST_PIECE, capacity[1])
     profiles = (
         {"batch": (1, slots, slots)},
@@ -99,6 +100,7 @@ def ports_for(capacity: tuple[int, int], max_tokens: int) -> list[Port]:
 
 
 def call(capacity: tuple[int, int], model: Any, inputs: dict[str, Any]) -> Any:
+    """Call `model` on the tensors of those ports, so that its attention uses the engine's cache."""
     ids, positions, lengths, rows, wanted = inputs.values()
     slots = Slots(rows, select(positions, 1, 0), wanted, capacity)
     return model(ids, attention_params=AttentionParams(places=Places(positions, lengths, slots)))
@@ -109,7 +111,12 @@ def check_graph(graph: Graph) -> None:
     for node in graph.nodes:
         takes_starts = graph.inputs["position_ids"] in node.inputs and "." not in node.path
         ours = takes_starts or graph.inputs["wanted"] in node.inputs
-        if node.op in OPS and node.op not in _KEEP_TOKENS_APART and not ours and _spans(node):
+        if (
+            node.op in OPS
+            and node.op not in _KEEP_TOKENS_APART
+            and not ours
+            and _spans_tokens(node)
+        ):
             raise ArgumentError(
                 f"{node.path} computes {node.op} over the tokens of a call, which in an engine "
                 "are only the newest; take positions from position_ids, let only glulam's "
@@ -120,16 +127,15 @@ def check_graph(graph: Graph) -> None:
         raise ArgumentError("a decoder needs an Attention, and can have no Cache of its own")
 
 
-def _spans(node: Node) -> bool:
-    """A view that keeps the tokens' axis must keep as many values after it."""
+def _spans_tokens(node: Node) -> bool:
+    """Whether the op combines entries along a dynamic axis, or uses the length of one.
+
+    A view does if it changes the number of values that follow the tokens' axis.
+    """
     if node.op == "view":
         shapes, tokens = (node.shape, node.operands[0].shape), Dim.of("length")
         return len({math.prod(x[x.index(tokens) :]) for x in shapes if tokens in x}) > 1
-    lengths = list(dims_in(node.attrs))
-    for position, x in enumerate(node.inputs):
-        mixed = OPS[node.op].mixed_axes(position, spec_of(x), node.attrs) if x else ()
-        lengths += [x.shape[axis] for axis in mixed if x]
-    return bool(names_in(*lengths))
+    return bool(names_in(*dims_in(node.attrs), *node.mixed_lengths))
 
 
 def language_of(model: Any) -> Language:

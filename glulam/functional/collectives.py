@@ -54,7 +54,7 @@ def is_fused(params: AllReduceParams | None) -> bool:
 
 def after_sum(total: Value, params: AllReduceParams | None) -> Any:
     """`total`, or with RESIDUAL_RMS_NORM the pair (rms_norm(y), y) of total + bias + residual."""
-    if not is_fused(params) or params is None:
+    if params is None or not is_fused(params):
         return total
     if params.fusion_op != AllReduceFusionOp.RESIDUAL_RMS_NORM:
         raise ArgumentError(f"fusion_op={params.fusion_op} is not there; use RESIDUAL_RMS_NORM")
@@ -120,7 +120,7 @@ def check_workspace(workspace: Any) -> None:
     if not isinstance(workspace, Tensor | torch.Tensor | int | None):
         raise ArgumentError(
             f"a {type(workspace).__name__} stands where the all-reduce's workspace goes, and "
-            "would be ignored; glulam has no LoRA, so pass None"
+            "would be ignored; pass None, and add a LoRA adapter with glulam.apply_lora"
         )
 
 

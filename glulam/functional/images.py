@@ -194,10 +194,8 @@ def avg_pool2d(
     count_include_pad: bool = True,
 ) -> Any:
     """The mean of each window, summed in float32. With `ceil_mode` the last may hang over."""
-    sizes, margins = (
-        per_axis("kernel_size", kernel_size),
-        per_axis("padding", padding or 0, least=0),
-    )
+    sizes = per_axis("kernel_size", kernel_size)
+    margins = per_axis("padding", padding or 0, least=0)
     steps = per_axis("stride", stride or sizes)
     if len(input.shape) not in (3, 4) or input.dtype not in FLOATS:
         raise ArgumentError(f"pooling needs float images, not {spec_of(input)}")
@@ -285,9 +283,10 @@ def _scaled(length: Any, factor: Any) -> Any:
 
 
 def _nearest(x: Value, axis: int, length: Any, step: Any, point: float) -> Any:
-    """The step's last bit decides between two entries, and a GPU's division may miss it.
+    """Resize one axis by taking the nearest entries. `step` is the old length over the new one.
 
-    So integers divide. The floor plus the ceiling rounds to the float that the quotient would.
+    Its last bit can decide between two entries, and a GPU's float division may get that bit wrong.
+    So integers are divided: the mean of the floor and the ceiling rounds as the quotient would.
     """
     if step is None:
         old = mul(x.shape[axis], 2**32)

@@ -1,6 +1,7 @@
 """Finding positions along an axis, and going to them.
 
-An index outside its axis raises on a CPU. On a GPU it is taken for the nearest one inside.
+An index outside its axis raises on a CPU. On a GPU it is taken for the nearest one inside, unless
+it is a constant of a network, which is refused when it is recorded.
 """
 
 from __future__ import annotations
@@ -26,8 +27,11 @@ from glulam.functional.shapes import (
     unbind,
     unsqueeze,
 )
-from glulam.functional.size import Size, length_of
+from glulam.functional.size import Size, larger, length_of, longest
 from glulam.functional.tensor import Tensor, Value, apply, axis_of
+from glulam.graph.node import Node, ancestors, is_fixed
+from glulam.graph.ops.indexing import in_range
+from glulam.graph.passes.fold import fold
 from glulam.graph.shapes import spec_of
 
 _SLICE_MODES = {
@@ -42,9 +46,26 @@ _SLICE_MODES = {
 _PAD_MODES = {"constant": "FILL", "reflect": "REFLECT", "replicate": "CLAMP", "circular": "WRAP"}
 
 
+def _indexed(op: str, x: Value, indices: Value, *updates: Value, axis: int) -> Any:
+    """`apply` for an op that takes indices. No kernel checks those, so constants are checked here.
+
+    A parameter does not count as one, since it may be loaded between the recording and the build.
+    """
+    y = apply(op, x, indices, *updates, axis=axis)
+    if isinstance(y, Tensor):
+        places, fixed = y._node.operands[1], set[Node]()
+        for node in ancestors([places]):
+            value = node.attrs.get("value")
+            if not is_fixed(node, fixed) or isinstance(value, torch.nn.Parameter):
+                return y
+            fixed.add(node)
+        in_range(fold(places).cpu(), longest(x.shape[axis]))
+    return y
+
+
 def take(x: Value, indices: Operand, axis: int) -> Any:
     """Whole entries of one axis, whose place the axes of `indices` take."""
-    return apply("take", x, as_value(indices), axis=axis_of(x, axis))
+    return _indexed("take", x, as_value(indices), axis=axis_of(x, axis))
 
 
 def slice(
@@ -63,9 +84,8 @@ def slice(
     if name not in _SLICE_MODES:
         raise unknown("slice mode", mode, _SLICE_MODES)
     firsts = find_lengths(starts)
-    firsts = (
-        unbind(concat(starts) if isinstance(starts, list) else starts) if firsts is None else firsts
-    )
+    if firsts is None:  # they depend on values, and so stay tensors
+        firsts = unbind(concat(starts) if isinstance(starts, list) else starts)
     if len(firsts) != rank:
         raise ArgumentError(f"a slice of {list(input.shape)} needs {rank} starts, not {starts}")
     steps = [1] * rank if strides is None else lengths(strides, rank)
@@ -97,6 +117,10 @@ def pad(input: Value, pad: Lengths, mode: str = "constant", value: Operand = Non
     if len(margins) % 2 or len(margins) > 2 * rank:
         raise ArgumentError(f"padding for {list(input.shape)} comes in pairs, not as {margins}")
     for axis, before, after in zip(range(rank)[::-1], margins[::2], margins[1::2], strict=False):
+        if mode == "circular":  # a negative margin crops first, and only the rest wraps around
+            first, last = larger(-before, 0), larger(-after, 0)
+            input = narrow(input, axis, first, input.shape[axis] - first - last)
+            before, after = before + first, after + last
         size = before + input.shape[axis] + after
         input = _slice_axis(input, axis, -before, size, 1, _PAD_MODES[mode], value)
     return input
@@ -131,7 +155,7 @@ def gather(input: Value, dim: int, indices: Operand) -> Any:
     """As in torch, an element for each index. An int stands for a list of one."""
     axis, indices = axis_of(input, dim), as_value(indices)
     indices = indices if len(indices.shape) else reshape(indices, [1])
-    return apply("gather", _trimmed(input, indices, axis), indices, axis=axis)
+    return _indexed("gather", _trimmed(input, indices, axis), indices, axis=axis)
 
 
 def scatter(input: Value, dim: int, indices: Value, updates: Value) -> Any:
@@ -141,7 +165,7 @@ def scatter(input: Value, dim: int, indices: Value, updates: Value) -> Any:
         if other != axis and length_of(length) != length_of(used):
             part = scatter(narrow(input, other, 0, used), axis, indices, updates)
             return concat([part, narrow(input, other, used, length - used)], other)
-    return apply("scatter", input, indices, updates, axis=axis)
+    return _indexed("scatter", input, indices, updates, axis=axis)
 
 
 def _flat_places(x: Value, indices: Value, batch_dims: int) -> tuple[Any, int]:
@@ -176,6 +200,7 @@ def scatter_nd(input: Value, mask: Value, source: Value) -> Any:
 
 
 def true_places(mask: Value) -> Any:
+    """The positions at which the flattened `mask` holds. Their number is a new dynamic axis."""
     count = mask.network._new_axis("count") if isinstance(mask, Tensor) else "count"
     return apply("positions", flatten(mask), count=count)
 

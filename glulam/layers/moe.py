@@ -152,9 +152,8 @@ class MixtureOfExperts(Module):
                 "over ranks, which a checkpoint cannot hold; save its state_dict instead"
             )
         options: dict[str, Any] = {"act_params": dict(self.act_params)} if self.act_params else {}
-        if layout := self.gate_layout:
-            options["layout"] = "gate_first" if layout.gate_first else "gate_second"
-            options["glu_interleave_size"] = layout.interleave
+        if self.gate_layout:
+            options |= self.gate_layout.as_keywords()
         options["router_bias"] = self.router.bias is not None
         options["use_shared_gate"] = "shared_expert_gate" in self.named_routers()
         shared = self.shared_expert.ffn_hidden_size if isinstance(self, SharedMoE) else 0
@@ -258,8 +257,8 @@ class SharedMoE(MOE):
         size = moe_config.shared_expert_intermediate_size
         size = whole_number("shared_expert_intermediate_size", size, MOST_FEATURES // 2)
         common = dtype, self.tp_group if self.tp_size > 1 else None, self.tp_size, self.fc.scheme
-        for name in ("use_all_reduce", "group_size", "zero", "pre_quant_scale"):
-            options.pop(name, None)
+        of_activation = "act_params", "layout", "glu_interleave_size"
+        options = {name: options[name] for name in of_activation if name in options}
         self.shared_expert = MLP(
             hidden_size, size, hidden_act, False, *common, is_expert=True, **options
         )

@@ -18,7 +18,6 @@ from glulam.errors import EngineError
 from glulam.functional.tensor import Tensor
 from glulam.graph.network import Network
 from glulam.graph.node import Node, ancestors, is_fixed
-from glulam.graph.ops import OPS
 from glulam.graph.passes.fold import fold
 from glulam.graph.shapes import (
     Dim,
@@ -43,10 +42,10 @@ an output that has it comes with another, named after it and that axis, which sa
 
 
 class Weight(NamedTuple):
-    """A constant layer that holds `shape(fold(node))`, in `data`."""
+    """A constant layer that holds `convert(fold(node))`, in `data`."""
 
     node: Node
-    shape: Callable[[torch.Tensor], torch.Tensor]
+    convert: Callable[[torch.Tensor], torch.Tensor]
     data: torch.Tensor
     trt_weights: Any
 
@@ -91,7 +90,7 @@ class Translator:
     def refresh(self) -> None:
         """Take the present value of each weight, which may have been set since it was added."""
         for weight in self.weights.values():
-            weight.data.copy_(weight.shape(fold(weight.node)))
+            weight.data.copy_(weight.convert(fold(weight.node)))
 
     def tensor(self, node: Node) -> ITensor:
         """The `ITensor` of a node, translating what it needs first."""
@@ -118,7 +117,7 @@ class Translator:
         return node
 
     def late(self, node: Node, after: Node) -> Node:
-        """`node`, which if it is a constant is made to wait for the floats `after`.
+        """`node`. A constant is made to depend on `after`, so that the builder cannot fold it.
 
         TensorRT-RTX 1.6 gave wrong values for attention in 16 bits that had constant operands.
         """
@@ -136,17 +135,17 @@ class Translator:
         self,
         node: Node,
         form: str = "",
-        shape: Callable[[torch.Tensor], torch.Tensor] = lambda value: value,
+        convert: Callable[[torch.Tensor], torch.Tensor] = lambda value: value,
         trt_dtype: Any = None,
     ) -> ITensor:
-        """A fixed node's value, passed through `shape`. `form` names that version of it."""
+        """A fixed node's value, passed through `convert`. `form` names that version of it."""
         key = node, form
         if key not in self._constants:
-            data = shape(fold(node)).cpu().contiguous()
+            data = convert(fold(node)).cpu().contiguous()
             if self.source._translator is self:  # `refresh` will write into it
                 data = data.clone()
             trt_weights = self.add.trt_weights(data, trt_dtype)
-            self.weights[key] = Weight(node, shape, data, trt_weights)
+            self.weights[key] = Weight(node, convert, data, trt_weights)
             lengths = self.add.shape_of(data, trt_dtype)
             self._constants[key] = self.add.output("add_constant", lengths, trt_weights)
         return self._constants[key]
@@ -196,10 +195,7 @@ class Translator:
     def _check_padding(self, node: Node) -> None:
         """Refuse a node through which the padding of a counted axis would reach real entries."""
         lengths = [*dims_in(node.attrs), *(n for n in node.shape if not getattr(n, "name", None))]
-        for position, x in enumerate(node.inputs):
-            mixed = OPS[node.op].mixed_axes(position, spec_of(x), node.attrs) if x else ()
-            lengths += [x.shape[axis] for axis in mixed if x]
-        if names_in(*lengths) & self._counts.keys():
+        if names_in(*lengths, *node.mixed_lengths) & self._counts.keys():
             raise EngineError(
                 f"{node.path}: TensorRT cannot compute {node.op} along an axis whose length "
                 'depends on the data; use a mask in place of that axis, or backend="triton"'
