@@ -62,6 +62,8 @@ class SamplingParams:
                 raise ArgumentError(f"{name} must be from {low:g} to {high:g}, not {value!r}")
         if not all(isinstance(text, str) and text for text in self.stop_strings):
             raise ArgumentError(f"stop must hold strings that are not empty, not {self.stop!r}")
+        if isinstance(self.stop, set):  # ranks compare these, and each process has its own order
+            self.stop = sorted(self.stop)
         if not isinstance(self.stop_token_ids, list | tuple | set | None):
             raise ArgumentError(f"stop_token_ids must be a list, not {self.stop_token_ids!r}")
         for token in self.stop_token_ids or ():

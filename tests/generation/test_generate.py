@@ -190,6 +190,10 @@ def test_bad_params_are_refused_by_name(params):
         SamplingParams(**params)
 
 
+def test_a_set_of_stop_strings_has_one_order_on_every_rank():
+    assert repr(SamplingParams(stop=set("abcdef"))) == repr(SamplingParams(stop=list("abcdef")))
+
+
 def test_what_an_llm_cannot_be_is_refused():
     model = decoder()
     with pytest.raises(EngineError, match=r"cache needs 16,384.0 GiB, and \S+ has [\d.,]+ GiB"):
