@@ -23,7 +23,7 @@ from glulam.models.llama import LLaMAConfig, LLaMADecoderLayer
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4}
-_NULL_IS_NONE = (
+NULL_IS_NONE = (
     "attn_logit_softcapping",
     "eos_token_id",
     "final_logit_softcapping",
@@ -59,7 +59,7 @@ def settings_of(config: Config) -> Config:
         raise CheckpointError(f"text_config is not that of a {config['model_type']} model")
     keys = {key: decoder.keys.get(key, key) for key in (*SIZES, "rms_norm_eps")}
     sizes = {keys[key]: size for key, size in zip(SIZES, decoder.sizes, strict=True) if size}
-    nulls = (config.get("text_config") or config).keys() & _NULL_IS_NONE
+    nulls = (config.get("text_config") or config).keys() & NULL_IS_NONE
     defaults = {k: v for k, v in (_DEFAULTS | sizes | decoder.defaults).items() if k not in nulls}
     settings = defaults | given | {own: given[key] for key, own in keys.items() if key in given}
     for key in (key for key in SIZES if keys[key] in settings):

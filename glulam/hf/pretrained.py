@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from glulam.checkpoint.decoder_config import NULL_IS_NONE
 from glulam.checkpoint.families import family_of, text_config
 from glulam.checkpoint.files import Files, Location, naming
 from glulam.checkpoint.load import check_layer
@@ -59,7 +60,8 @@ class Pretrained:
 
 
 def _load(files: Files, dtype: torch.dtype) -> tuple[Any, Any]:
-    settings = files.config()
+    nulls = dict.fromkeys(files.config(nulls=True).keys() & NULL_IS_NONE)
+    settings = nulls | files.config()
     if not family_of(text_config(settings)).reads_text:
         raise CheckpointError(f"a {settings.get('model_type')} model cannot be run on a text")
     for _ in Tensors(files).values():  # refuses pickles and damaged files, in our words

@@ -9,6 +9,7 @@ from support.oracle import relative_error
 import glulam
 from glulam.cli import main
 from glulam.errors import ArgumentError, CheckpointError
+from glulam.hf.pretrained import Pretrained
 from glulam.hf.texts import checking_text
 
 
@@ -31,6 +32,12 @@ def test_they_are_what_transformers_gives_the_layer(model):
     rounded = glulam.mlp_inputs("model", 1, text="beams", tokens=4)
     assert rounded.dtype == torch.bfloat16 and torch.equal(rounded, exact.bfloat16())
     assert not rounded.requires_grad
+
+
+def test_a_soft_cap_that_is_null_stays_off(tmp_path):
+    small_model("gemma2", final_logit_softcapping=None).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    assert Pretrained(tmp_path).model.config.final_logit_softcapping is None
 
 
 def test_the_command_line_calibrates_on_the_same_inputs(model):
