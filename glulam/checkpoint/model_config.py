@@ -36,6 +36,7 @@ def model_config(model: PretrainedModel, mapping: Mapping) -> Config:
                 f"tokenizer_files has {name!r}; it takes the bytes of {', '.join(TOKENIZER_FILES)}"
             )
     config = copy.copy(model.config)
+    vars(config).pop("producer", None)  # a config that was read from a file has that file's
     config.quantization = model._quantization()
     _refuse_differences(model, config.to_dict())
     if mapping.tp_size != config.mapping.tp_size:

@@ -106,6 +106,14 @@ def test_a_model_that_was_made_from_its_config(tmp_path):
     assert_same_layer(glulam.load_model(tmp_path / "parts"), model)
 
 
+@pytest.mark.parametrize("producer", [{"name": "modelopt"}, {"name": "glulam", "model": "Old"}])
+def test_a_config_from_a_file_does_not_pass_its_producer_on(producer, tmp_path):
+    model = LLaMAForCausalLM(LLaMAConfig(**ours().config.to_dict(), producer=producer))
+    model.save_checkpoint(tmp_path)
+    assert_same_layer(glulam.load_model(tmp_path), model)
+    model.save_checkpoint(tmp_path)  # which refuses a folder of another producer
+
+
 def test_a_save_replaces_its_own_tokenizer_and_no_file_of_the_users(tmp_path):
     model = ours()
     model.tokenizer_files = {"tokenizer.json": b"old", "chat_template.jinja": b"old"}
