@@ -305,9 +305,16 @@ class LLaMAForCausalLM(DecoderModelForCausalLM):
         """`load_model`, and then `quantize_model` if `quant_config` names a scheme."""
         refuse_unknown(unknown)
         dtype, quantization = None if dtype == "auto" else dtype, quant_config or QuantConfig()
-        if not quantization.scheme:
-            return checkpoints().load_model(hf_model_or_dir, dtype, mapping)
-        model = checkpoints().load_model(hf_model_or_dir, dtype)
-        left = [x for x in quantization.exclude_modules or () if "lm_head" not in x]
-        model = quantize_model(model, quantization.scheme, exclude=left)
-        return shard(model, mapping) if mapping else model
+        if quantization.scheme:
+            model = checkpoints().load_model(hf_model_or_dir, dtype)
+            left = [x for x in quantization.exclude_modules or () if "lm_head" not in x]
+            model = quantize_model(model, quantization.scheme, exclude=left)
+            model = shard(model, mapping) if mapping else model
+        else:
+            model = checkpoints().load_model(hf_model_or_dir, dtype, mapping)
+        if type(model) is cls:
+            return model
+        own = cls(model.config).to(model.lm_head.weight.device)  # `cls` is a user's subclass
+        own.load(model.state_dict())
+        own.tokenizer_files = model.tokenizer_files
+        return own.eval()

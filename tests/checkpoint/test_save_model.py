@@ -114,6 +114,19 @@ def test_a_config_from_a_file_does_not_pass_its_producer_on(producer, tmp_path):
     model.save_checkpoint(tmp_path)  # which refuses a folder of another producer
 
 
+@pytest.mark.parametrize("algo", [None, "W8A16"])
+@pytest.mark.parametrize("mapping", [None, rank_of(2, 1)])
+def test_from_hugging_face_gives_the_subclass_that_it_is_called_on(algo, mapping):
+    class Subclass(LLaMAForCausalLM):
+        pass
+
+    arguments = family_model("llama-tied"), "auto", mapping, QuantConfig(algo)
+    model = Subclass.from_hugging_face(*arguments)
+    assert type(model) is Subclass
+    model.__class__ = LLaMAForCausalLM
+    assert_same_model(model, LLaMAForCausalLM.from_hugging_face(*arguments))
+
+
 def test_a_save_replaces_its_own_tokenizer_and_no_file_of_the_users(tmp_path):
     model = ours()
     model.tokenizer_files = {"tokenizer.json": b"old", "chat_template.jinja": b"old"}
