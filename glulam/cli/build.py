@@ -32,6 +32,7 @@ from glulam.errors import ArgumentError
 from glulam.generation.sources import quantized
 from glulam.hf.inputs import saved_ranks
 from glulam.mapping import Mapping
+from glulam.quantization.schemes import SchemeLike
 from glulam.runtime import saving
 from glulam.runtime.storage.folder import read_config
 from glulam.transforms.shard import shard
@@ -55,6 +56,7 @@ def build(
     layer: options.Layer = None,
     adapter: options.Adapter = None,
     quant: options.Quant = None,
+    group_size: options.GroupSize = None,
     calibration: options.Calibration = None,
     tp: options.Ranks = None,
     dtype: options.DType = None,
@@ -99,20 +101,12 @@ def build(
     if has_other_ranks():
         raise ArgumentError("build writes every rank from one process; start it without mpirun")
     refuse_engine(model)
-    whole, limits = (
-        layer == options.ALL,
-        {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len},
-    )
+    asked, whole = options.scheme(quant, group_size), layer == options.ALL
+    limits: dict[str, Any] = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len}
     if whole:
         if calibration:
             raise ArgumentError("--calibration holds one MLP's inputs; a decoder takes a text")
-        module = _decoder(
-            model,
-            adapter,
-            dtype,
-            quant,
-            builder.BuildConfig(max_batch_size=max_batch_size, max_seq_len=max_seq_len),
-        )
+        module = _decoder(model, adapter, dtype, asked, builder.BuildConfig(**limits))
         scheme = getattr(module.config.quantization.scheme, "name", None)
         name, facts = model, {"decoder": _describe_decoder(module.config, scheme)}
         facts |= {"adapter": adapter} if adapter else {}
@@ -122,7 +116,7 @@ def build(
         if adapter is not None:
             raise ArgumentError("--adapter is for --layer all")
         source = Source(model, int(layer or 0), dtype)
-        module = source.quantized(quant, calibration)
+        module = source.quantized(asked, calibration)
         name, scheme, facts = source.name, scheme_name(module), {"layer": describe(module)}
     ranks = tp or saved_ranks(model) or 1
     backend = backend or ("tensorrt" if api.installed_name() else "auto")
@@ -158,7 +152,7 @@ def _decoder(
     name: str,
     adapter: str | None,
     dtype: str | None,
-    scheme: str | None,
+    scheme: SchemeLike,
     limits: builder.BuildConfig,
 ) -> Any:
     with output.working(f"Loading {name}"):

@@ -17,8 +17,8 @@ from glulam.errors import ArgumentError, CheckpointError
 from glulam.hf.pretrained import WINDOW, Pretrained
 from glulam.hf.quality import quantize_and_compare, quantize_decoder_and_compare
 from glulam.hf.texts import CALIBRATION_TOKENS, Text, calibration_text, checking_text
-from glulam.quantization.schemes import SCHEMES
-from glulam.transforms.report import WARN_ABOVE, WARN_ABOVE_AT_FOUR_BITS
+from glulam.transforms.quantize import chosen_scheme
+from glulam.transforms.report import usual_error
 
 
 def check(
@@ -29,6 +29,7 @@ def check(
         ),
     ],
     quant: options.Quant,
+    group_size: options.GroupSize = None,
     layer: Annotated[
         str | None,
         typer.Option(
@@ -54,8 +55,9 @@ def check(
     if layer not in (None, options.ALL):
         raise typer.BadParameter("check takes only --layer all; --exclude leaves layers out")
     refuse_engine(model)
+    scheme = chosen_scheme(options.scheme(quant, group_size))
     checked = _read(text) if text else checking_text()
-    calibrated = calibration_text() if SCHEMES[str(quant)].static else None
+    calibrated = calibration_text() if scheme.static else None
     with output.working(f"Loading {model}"):
         with naming(model):
             if quantization_of(Files(model).config()).targets:
@@ -66,8 +68,8 @@ def check(
     calibration = source.batches(calibrated.content, CALIBRATION_TOKENS) if calibrated else None
     with output.working(f"Running the model before and after {quant}"):
         compare = quantize_decoder_and_compare if layer else quantize_and_compare
-        quality = compare(source.model, quant, batches, calibration, exclude or ())
-    usual = WARN_ABOVE_AT_FOUR_BITS if SCHEMES[str(quant)].is_packed else WARN_ABOVE
+        quality = compare(source.model, scheme, batches, calibration, exclude or ())
+    usual = usual_error(scheme)
     if large := [name for name, error in quality.errors.items() if not error <= usual]:
         output.note(f"Errors above {usual:.0%}, which --exclude avoids: {', '.join(large)}")
     before, after = quality.before, quality.after

@@ -20,6 +20,7 @@ from glulam.distributed.job import has_other_ranks
 from glulam.errors import ArgumentError, EngineError, require
 from glulam.generation import LLM, SamplingParams, sources
 from glulam.hf.texts import checking_text
+from glulam.quantization.schemes import SchemeLike
 from glulam.runtime.storage.folder import is_engine, read_config
 
 _COMPILING_TOKENS = 2
@@ -33,6 +34,7 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
     adapter: options.Adapter = None,
     quant: options.Quant = None,
+    group_size: options.GroupSize = None,
     tp: options.Ranks = None,
     dtype: options.DType = None,
     backend: options.Backend = "fastest",
@@ -57,6 +59,7 @@ def generate(
     params = SamplingParams(
         max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )
+    scheme = options.scheme(quant, group_size)
     require("transformers", "a tokenizer", "'glulam[hf]'")
     if built := is_engine(Path(model)):
         refuse_rebuilding(
@@ -79,12 +82,12 @@ def generate(
                 llm = LLM(model, revision=revision)
             else:
                 part = sources.loaded(model, dtype, sources.this_rank(ranks), revision, adapter)
-                llm = _build(part, quant, str(backend), limits, tensorrt_dir)
+                llm = _build(part, scheme, str(backend), limits, tensorrt_dir)
     except HubUnreachableError:
         if not offline_fallback or adapter is not None:
             raise
         source = SeededSource(model, dtype)
-        mlp, x = source.quantized(quant, None), source.inputs(checking_text(), 128, "")
+        mlp, x = source.quantized(scheme, None), source.inputs(checking_text(), 128, "")
         Trial(tp, "auto" if backend == "fastest" else str(backend), 10).run(source, mlp, x, as_json)
         return
     chat = not raw and llm.tokenizer.chat_template
@@ -120,7 +123,7 @@ def _ranks_of_engine(folder: str, tp: int | None, backend: str | None, length: i
 
 
 def _build(
-    model: Any, scheme: str | None, backend: str, limits: BuildConfig, folder: Path | None
+    model: Any, scheme: SchemeLike, backend: str, limits: BuildConfig, folder: Path | None
 ) -> LLM:
     tokenizer = tokenizer_of(model)
     if folder:

@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from glulam.backends.choice import CHOICES
-from glulam.errors import unknown
-from glulam.quantization.schemes import SCHEMES
+from glulam.errors import ArgumentError, unknown
+from glulam.quantization.schemes import SCHEMES, SchemeLike
+from glulam.transforms.quantize import chosen_scheme
 
 MOST_TOKENS = 2**31 - 1
 """The longest axis that an engine has."""
@@ -38,6 +39,15 @@ def path(*names: str, **settings: Any) -> Any:
 def count(*names: str, most: int, help: str) -> Any:
     """An option that takes a number from 1 to `most`."""
     return typer.Option(*names, min=1, max=most, help=help)
+
+
+def scheme(quant: str | None, group_size: int | None) -> SchemeLike:
+    """What `--quant` and `--group-size` ask for together."""
+    if group_size is None:
+        return quant
+    if quant != "int4_weight_only":
+        raise ArgumentError("--group-size is for --quant int4_weight_only")
+    return chosen_scheme(quant, group_size)
 
 
 def _one_of(kind: str, known: Iterable[str]) -> Callable[[str | None], str | None]:
@@ -92,6 +102,10 @@ Quant = Annotated[
         help=f"Quantize to one of {', '.join(SCHEMES)}.",
         callback=_one_of("quantization scheme", SCHEMES),
     ),
+]
+GroupSize = Annotated[
+    int | None,
+    typer.Option(help="For int4_weight_only: 32, 64, 128, or -1 for a row.", show_default="128"),
 ]
 Adapter = Annotated[
     str | None, path(help="A LoRA adapter for the whole model: a PEFT folder or a hub id.")

@@ -30,6 +30,7 @@ def run(
     model: options.ModelOrEngine,
     layer: options.Layer = None,
     quant: options.Quant = None,
+    group_size: options.GroupSize = None,
     calibration: options.Calibration = None,
     tp: options.Ranks = None,
     dtype: options.DType = None,
@@ -50,6 +51,7 @@ def run(
     """Load, quantize, shard, build, run and check one layer of a model, or run an engine folder."""
     if output_file:
         check_name(output_file)
+    scheme = options.scheme(quant, group_size)
     built = is_engine(Path(model))
     if layer == options.ALL or (built and read_config(model).language):
         command = shlex.join(["glulam", "generate", output.argument(model), "Your prompt"])
@@ -62,7 +64,7 @@ def run(
         trial = Trial(tp, backend or "auto", repeat)
 
         def prepare(source: Source) -> tuple[Source, Block, torch.Tensor]:
-            mlp = source.quantized(quant, calibration)
+            mlp = source.quantized(scheme, calibration)
             if input_file:
                 return source, mlp, read_input(input_file, mlp.dtype)
             return source, mlp, source.inputs(checking_text(), tokens, "--input")

@@ -25,9 +25,9 @@ from glulam.hf.pretrained import Pretrained
 from glulam.hf.texts import CALIBRATION_TOKENS, Text, calibration_text
 from glulam.layers.mlp import GatedMLP
 from glulam.layers.moe import Block
-from glulam.quantization.schemes import SCHEMES
+from glulam.quantization.schemes import SchemeLike
 from glulam.runtime.storage.folder import is_engine
-from glulam.transforms.quantize import quantize_model
+from glulam.transforms.quantize import chosen_scheme, needs_quantizing, quantize_model
 
 
 class Source:
@@ -51,10 +51,10 @@ class Source:
         with output.working(f"Running the model on {text.name}"):
             return inputs_from(self._pretrained, self._layer, self.mlp.dtype, text.content, tokens)
 
-    def quantized(self, scheme: str | None, calibration: Path | None) -> Block:
+    def quantized(self, scheme: SchemeLike, calibration: Path | None) -> Block:
         """The MLP in `scheme`. One that is in it already stays as it is."""
-        wanted = scheme is not None and scheme != scheme_name(self.mlp)
-        static = wanted and not scheme_name(self.mlp) and SCHEMES[scheme or ""].static
+        wanted = needs_quantizing(self.mlp.fc.scheme, scheme)
+        static = wanted and not self.mlp.fc.scheme and chosen_scheme(scheme).static
         if calibration and not static:
             raise ArgumentError("--calibration serves only --quant fp8, on a float checkpoint")
         if not static:

@@ -62,14 +62,14 @@ class LLM:
         refuse_unknown(others)
         if backend not in CHOICES:
             raise unknown("backend", backend, CHOICES)
-        dtype, quantization = None if dtype == "auto" else dtype, as_scheme(quantization)
+        dtype, scheme = None if dtype == "auto" else dtype, as_scheme(quantization)
         ranks = whole_number("tensor_parallel_size", tensor_parallel_size)
         options = decoders.limits_of(build_config, max_batch_size, max_seq_len)
         self._tokenizer_given, self._skip_tokenizer = tokenizer, skip_tokenizer_init
         if engine := sources.built(model):
             self._language = engine.language
             asked: dict[str, Any] = {
-                "quantization": quantization,
+                "quantization": scheme,
                 "revision": revision,
                 "adapter": adapter,
                 "build_config": build_config,

@@ -24,11 +24,11 @@ from glulam.errors import ArgumentError, ParallelError
 from glulam.generation.text import needed
 from glulam.hf.texts import calibration_text
 from glulam.mapping import Mapping
-from glulam.quantization.schemes import SchemeLike, as_scheme
+from glulam.quantization.schemes import SchemeLike
 from glulam.runtime import Engine, load_engine
 from glulam.runtime.decoder import DecoderEngine
 from glulam.runtime.storage.folder import is_engine
-from glulam.transforms.quantize import quantize_model
+from glulam.transforms.quantize import chosen_scheme, needs_quantizing, quantize_model
 from glulam.transforms.shard import shard
 
 _CALIBRATION_TOKENS, _CALIBRATION_ROW = 2048, 512
@@ -84,10 +84,10 @@ def _cast(model: Any, dtype: DTypeLike) -> Any:
 
 def quantized(model: Any, scheme: SchemeLike, tokenizer: Callable[[], Any]) -> Any:
     """A static scheme is calibrated on a text. A model that is in `scheme` stays as it is."""
-    chosen, present = as_scheme(scheme), model.config.quantization.scheme
-    if chosen is None or chosen.name == (present and present.name):
+    present = model.config.quantization.scheme
+    if not needs_quantizing(present, scheme):
         return model
-    batches = None
+    chosen, batches = chosen_scheme(scheme), None
     if chosen.static and not present:
         purpose = f"calibrating {chosen.name} on a text, in place of quantize_model,"
         ids = needed(tokenizer(), purpose).encode(calibration_text().content, verbose=False)

@@ -43,15 +43,7 @@ def quantize_model(
 
     In a model that has no linear of ours, each `nn.Linear` becomes a `ColumnLinear`.
     """
-    chosen = as_scheme(scheme)
-    if chosen is None:
-        raise ArgumentError(f"{scheme!r} quantizes nothing; choose from {', '.join(SCHEMES)}")
-    if group_size is not None:
-        if "group_size" in chosen.options and group_size not in GROUP_SIZES:
-            raise ArgumentError(
-                f"group_size must be 32, 64, 128, or -1 for a whole row, not {group_size!r}"
-            )
-        chosen = chosen.varied(group_size=group_size)
+    chosen = chosen_scheme(scheme, group_size)
     model = with_our_linears(model)
     layers = layers_with("quantize_", model, "quantize")
     wanted, kept = included(layers, exclude), _kept_in_floats(model)
@@ -75,6 +67,32 @@ def quantize_model(
     for module in result.modules():
         getattr(module, "quantized_", lambda: None)()
     return result
+
+
+def chosen_scheme(scheme: SchemeLike, group_size: int | None = None) -> Scheme:
+    """The scheme that these two arguments of `quantize_model` stand for."""
+    chosen = as_scheme(scheme)
+    if chosen is None:
+        raise ArgumentError(f"{scheme!r} quantizes nothing; choose from {', '.join(SCHEMES)}")
+    if group_size is None:
+        return chosen
+    if "group_size" in chosen.options and group_size not in GROUP_SIZES:
+        raise ArgumentError(
+            f"group_size must be 32, 64, 128, or -1 for a whole row, not {group_size!r}"
+        )
+    return chosen.varied(group_size=group_size)
+
+
+def needs_quantizing(present: Scheme | None, scheme: SchemeLike) -> bool:
+    """Whether `scheme` asks for something else than weights that are in `present`.
+
+    A name is content with groups of any size, and a `Scheme` only with its own.
+    """
+    if (chosen := as_scheme(scheme)) is None:
+        return False
+    if present is None or present.name != chosen.name:
+        return True
+    return isinstance(scheme, Scheme) and scheme.weight.columns != present.weight.columns
 
 
 def _kept_in_floats(model: torch.nn.Module) -> set[str]:

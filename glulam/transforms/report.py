@@ -15,8 +15,12 @@ from glulam.quantization.schemes import Scheme
 
 T = TypeVar("T")
 
-WARN_ABOVE, WARN_ABOVE_AT_FOUR_BITS = 0.15, 0.3
 _RANDOM_TOKENS = 16
+
+
+def usual_error(scheme: Scheme) -> float:
+    """The relative error of a layer above which a user is warned."""
+    return 0.3 if scheme.is_packed else 0.15
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -52,7 +56,7 @@ class Report:
 
     def __init__(self, scheme: Scheme, calibrated: bool, show: bool | None) -> None:
         self._scheme, self._show = scheme.name, show
-        self._usual = WARN_ABOVE_AT_FOUR_BITS if scheme.is_packed else WARN_ABOVE
+        self._usual = usual_error(scheme)
         self._inputs = "calibration inputs" if calibrated else "random inputs"
         self._errors: dict[str, float] = {}
 

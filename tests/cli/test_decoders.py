@@ -169,6 +169,31 @@ def test_build_takes_tensorrt_llms_spellings(cli):
     assert (engine.max_batch_size, engine.max_seq_len, engine.max_tokens) == (3, 40, 16)
 
 
+def test_the_group_size_reaches_every_command(cli):
+    quant = "--quant int4_weight_only"
+    for layer in ("0", "all"):
+        cli(f"build model --layer {layer} {quant} --group-size 32 --backend torch -o engine")
+        assert "int4 1x32" in cli("inspect engine").out
+    for line, key in (
+        ("run model --tokens 4 --backend torch", "error"),
+        ("check model --tokens 4", "errors"),
+        ("generate model hello --max-tokens 8 --backend torch", "token_ids"),
+    ):
+        small, whole = (cli(f"{line} {quant} --group-size {n} --json").out for n in (32, -1))
+        assert json.loads(small)[key] != json.loads(whole)[key]
+
+
+def test_a_quantized_checkpoint_keeps_its_group_size(cli):
+    name = "int4_weight_only"
+    glulam.quantize_model(glulam.load_model("model"), name, group_size=32).save_checkpoint("four")
+    glulam.LLM("four", quantization=name, backend="torch")
+    for layer in ("0", "all"):
+        line = f"build four --layer {layer} --backend torch -o engine --quant {name}"
+        cli(line)
+        cli(f"{line} --group-size 32")
+        assert f"already in {name}" in cli(f"{line} --group-size 128", 1).err
+
+
 def test_check_covers_attention_and_its_perplexity_is_transformers_own(cli, model):
     Path("text").write_text(text := "the quick brown fox jumps over the lazy dog")
     line = "check model --quant fp8 --layer all --text text --exclude layers.1.attention --json"
@@ -212,6 +237,8 @@ def test_a_mistake_gives_one_line(cli, model):
         ("generate mlp hello", 1, "--layer all"),
         ("generate engine hello --quant fp8", 1, "give --quant to `glulam build`"),
         ("generate engine hello --tp 2 --max-seq-len 9", 1, "--tp and --max-seq-len"),
+        ("run model --quant fp8 --group-size 32", 1, "is for --quant int4_weight_only"),
+        ("run model --quant int4_weight_only --group-size 5", 1, "must be 32, 64, 128"),
         ("run engine", 1, "`glulam generate engine "),
         ("run model --layer all", 1, "`glulam generate model "),
         ("run model --layer -1", 2, "--layer"),
