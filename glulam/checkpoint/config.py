@@ -88,8 +88,9 @@ def as_size(name: str, size: Any, most: int, kind: type[GlulamError] = Checkpoin
 
 def refuse_others(config: Config, fixed: Config) -> None:
     """Refuse a key of `fixed` that has another value than the one that we implement."""
-    for key in (key for key, value in fixed.items() if config.get(key) not in (None, value)):
-        raise CheckpointError(f"{key} is {config[key]!r:.80}, which glulam does not implement")
+    for key, value in fixed.items():
+        if config.get(key) not in (None, value):
+            raise CheckpointError(f"{key} is {config[key]!r:.80}, which glulam does not implement")
 
 
 @contextmanager

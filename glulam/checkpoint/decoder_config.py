@@ -62,9 +62,10 @@ def settings_of(config: Config) -> Config:
     nulls = (config.get("text_config") or config).keys() & NULL_IS_NONE
     defaults = {k: v for k, v in (_DEFAULTS | sizes | decoder.defaults).items() if k not in nulls}
     settings = defaults | given | {own: given[key] for key, own in keys.items() if key in given}
-    for key in (key for key in SIZES if keys[key] in settings):
-        most = MOST_LAYERS if key == "num_hidden_layers" else MOST_CHANNELS
-        settings[key] = size_in(settings, keys[key], most)
+    for key in SIZES:
+        if keys[key] in settings:
+            most = MOST_LAYERS if key == "num_hidden_layers" else MOST_CHANNELS
+            settings[key] = size_in(settings, keys[key], most)
     settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
     return settings | {"rms_norm_eps": number_in(settings, keys["rms_norm_eps"])}
 
@@ -127,8 +128,11 @@ def _layer_types(decoder: Decoder, settings: Config) -> list[str]:
     kinds, known = settings["layer_types"], (_FULL, _SLIDING) if slides else (_FULL,)
     if not isinstance(kinds, list) or len(kinds) != count:
         raise CheckpointError(f"layer_types must list {count} layers, not be {kinds!r:.80}")
-    for kind in (kind for kind in kinds if kind not in known):
-        raise CheckpointError(f"layer_types has {kind!r:.80}; this family has {', '.join(known)}")
+    for kind in kinds:
+        if kind not in known:
+            raise CheckpointError(
+                f"layer_types has {kind!r:.80}; this family has {', '.join(known)}"
+            )
     return kinds
 
 

@@ -190,11 +190,12 @@ class ExpertTensors:
                         self._refuse({name: tensor})
             experts.append(self._parts(layer, own, stored, self._transposed and not is_apart))
         kinds = [(scheme, scheme and parts[0]["weight"].dtype) for parts, scheme in experts]
-        for expert in (expert for expert in numbers if kinds[expert] != kinds[0]):
-            raise CheckpointError(
-                f"the experts of {self._block} need one scheme, but {_of(paths[0], expert)} is "
-                "not stored as the first is"
-            )
+        for expert in numbers:
+            if kinds[expert] != kinds[0]:
+                raise CheckpointError(
+                    f"the experts of {self._block} need one scheme, but {_of(paths[0], expert)} is "
+                    "not stored as the first is"
+                )
 
         def read(expert: int) -> dict[str, Any]:
             tensors, _ = stack(*experts[expert], merging=False)

@@ -51,8 +51,9 @@ class Reader:
         self._names = decoder_of(settings).names | mlp
         blocks, count = self._family.blocks(tensors), settings["num_hidden_layers"]
         self._layers = {index: f"{path.rpartition('.')[0]}." for index, path in blocks.items()}
-        for index in (i for i in range(count) if i not in blocks):
-            raise CheckpointError(f"the tensors of layer {index} are missing")
+        for index in range(count):
+            if index not in blocks:
+                raise CheckpointError(f"the tensors of layer {index} are missing")
         self._blocks = {index: blocks[index] for index in range(count)}
         drafts = range(count, count + _draft_layers(settings))
         skipped = tuple(path for index, path in self._layers.items() if index in drafts)

@@ -32,8 +32,8 @@ def first_change(model: torch.nn.Module, fresh: torch.nn.Module, width: int) -> 
             own = vars(layer).get(key, value)
             if isinstance(value, int | float) and _SETTING.search(key) and own != value:
                 return f"{name}.{key} is {own}, where the config makes {value}"
-    for path in stock.keys() - mine.keys():
-        return f"{path} has been removed"
+    if removed := stock.keys() - mine.keys():
+        return f"{min(removed)} has been removed"
     weight = next((x for x in model.parameters() if x.dtype in FLOATS), torch.empty(0))
     like: Any = SimpleNamespace(weight=weight, dtype=weight.dtype)
     for path, layer in mine.items():

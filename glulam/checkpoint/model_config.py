@@ -88,9 +88,10 @@ def _differences(model: torch.nn.Module, fresh: torch.nn.Module) -> Iterator[str
         yield f"{path} has or shares other weights than the config says"
     for path, layer in model.named_modules():
         mine, made = _settings(layer), _settings(fresh.get_submodule(path))
-        for key in (key for key in mine if mine[key] != made.get(key, mine[key])):
-            name = f"{path}.{key}".lstrip(".")
-            yield f"{name} is {mine[key]}, where the config makes {made[key]}"
+        for key in mine:
+            if mine[key] != made.get(key, mine[key]):
+                name = f"{path}.{key}".lstrip(".")
+                yield f"{name} is {mine[key]}, where the config makes {made[key]}"
 
 
 def _settings(layer: torch.nn.Module) -> Config:

@@ -206,9 +206,10 @@ def _gptq(settings: Config) -> Quantization:
     _expect(settings, "pack_dtype", "int32", "torch.int32")
     _expect(settings, "bits", 4)
     dynamic, targets = section(settings, "dynamic"), list[tuple[str, Scheme | str]]()
-    for pattern in (pattern for pattern in dynamic if not pattern.startswith("-:")):
-        own = _gptq_scheme(settings | section(dynamic, pattern))
-        targets.append((f"re:{pattern.removeprefix('+:')}", own))
+    for pattern in dynamic:
+        if not pattern.startswith("-:"):
+            own = _gptq_scheme(settings | section(dynamic, pattern))
+            targets.append((f"re:{pattern.removeprefix('+:')}", own))
     targets.append(("*", _gptq_scheme(settings)))
     return Quantization(targets, ["*"], packing=packings.GPTQ[layout])
 

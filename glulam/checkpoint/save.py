@@ -158,8 +158,9 @@ def _mlps_of(model: Any) -> list[Block]:
             if is_block and homes.setdefault(module, home) == home:
                 found.append(module)
         inside = {linear for mlp in found for linear in mlp.named_linears().values()}
-        for path in (path for path, linear in linears.items() if linear not in inside):
-            raise ArgumentError(f"{path or 'a linear'} is not in an MLP, so it has no place")
+        for path, linear in linears.items():
+            if linear not in inside:
+                raise ArgumentError(f"{path or 'a linear'} is not in an MLP, so it has no place")
         mlps += found
     if not mlps:
         raise ArgumentError("the list has no glulam layer to save")

@@ -134,8 +134,9 @@ class Reader:
             settings["quantization"] = self._upstream_quantization()
         if is_llama:  # before any time is spent on layers that are not there
             held = {int(x[1]) for x in map(_LAYER.match, self._tensors(self._home)) if x}
-            for index in (i for i in range(self._layers) if i not in held):
-                raise CheckpointError(f"the tensors of layer {index} are missing")
+            for index in range(self._layers):
+                if index not in held:
+                    raise CheckpointError(f"the tensors of layer {index} are missing")
         with describing("model"):
             config = self._cls.config_class.from_dict(settings)
         config.mapping = self._ranks.mapping(self._home)
@@ -236,8 +237,9 @@ class Reader:
                     f"tp_size={self._ranks.tp_size}"
                 )
             fill(layer, held_by(0), names_of(path, layer))
-        for name in (name for name, x in model.state_dict().items() if x.is_meta):
-            raise CheckpointError(f"{name} can be loaded only at tp_size={self._ranks.tp_size}")
+        for name, x in model.state_dict().items():
+            if x.is_meta:
+                raise CheckpointError(f"{name} can be loaded only at tp_size={self._ranks.tp_size}")
         model.tokenizer_files = text.tokenizer_files(self._files)
         return model.eval()
 

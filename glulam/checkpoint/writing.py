@@ -131,11 +131,12 @@ def _shared(settings: dict[int, Config]) -> Config:
     """The settings that all of these layers have."""
     first = min(settings, default=0)
     for layer, own in settings.items():
-        for key in (key for key in own if own[key] != settings[first][key]):
-            raise ArgumentError(
-                f"a checkpoint has one {key}, but layer {first} has {settings[first][key]} and "
-                f"layer {layer} has {own[key]}; save them apart"
-            )
+        for key in own:
+            if own[key] != settings[first][key]:
+                raise ArgumentError(
+                    f"a checkpoint has one {key}, but layer {first} has {settings[first][key]} and "
+                    f"layer {layer} has {own[key]}; save them apart"
+                )
     return settings.get(first, {})
 
 

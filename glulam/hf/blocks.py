@@ -98,8 +98,9 @@ class HostMLP:
         others = tuple(f"{child}." for child in self.family.others)
         names = [name for name, _ in (*block.named_parameters(), *block.named_buffers())]
         refuse_strangers(self.path, [n for n in names if not (n in plain or n.startswith(others))])
-        for missing in (x for x in self.family.linears.values() if f"{x}.weight" not in names):
-            raise CheckpointError(f"{self.path} has no {missing}.weight")
+        for name in self.family.linears.values():
+            if f"{name}.weight" not in names:
+                raise CheckpointError(f"{self.path} has no {name}.weight")
         for path, linear in self.linears.items():
             if linear.weight.dtype not in FLOATS:
                 raise CheckpointError(f"{path} is quantized already; read it with load_mlp")

@@ -48,8 +48,8 @@ class QuantConfig:
     def __post_init__(self) -> None:
         refuse("8-bit cache", kv_cache_quant_algo=self.kv_cache_quant_algo)
         refuse("such scheme", clamp_val=self.clamp_val)
-        for name in (name for name in ("has_zero_point", "pre_quant_scale") if getattr(self, name)):
-            if not (self.scheme and self.scheme.is_packed):
+        for name in ("has_zero_point", "pre_quant_scale"):
+            if getattr(self, name) and not (self.scheme and self.scheme.is_packed):
                 raise ArgumentError(f"{name} is for 4-bit weights, not for {self.quant_algo}")
         options = self.module_options or {}
         if not isinstance(options, dict) or not all(isinstance(x, dict) for x in options.values()):
@@ -180,8 +180,9 @@ class PretrainedConfig:
         )
         self.runtime_defaults, self.eos_token_id = runtime_defaults, eos_token_id
         self.model_type = model_type
-        for name in (name for name in others if callable(getattr(PretrainedConfig, name, None))):
-            raise ArgumentError(f"{name} is a method of a config, so it cannot be a setting")
+        for name in others:
+            if callable(getattr(PretrainedConfig, name, None)):
+                raise ArgumentError(f"{name} is a method of a config, so it cannot be a setting")
         vars(self).update(others)
 
     @property

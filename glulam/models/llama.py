@@ -100,8 +100,11 @@ class LLaMAConfig(PretrainedConfig):
             **others,
         )
         refuse("dense MLP beside the experts", residual_mlp=residual_mlp)
-        for name in (name for name in _OUR_NAMES if others.get(name) is not None):
-            raise ArgumentError(f"{name} is transformers' name; give {_OUR_NAMES[name]} instead")
+        for name in _OUR_NAMES:
+            if others.get(name) is not None:
+                raise ArgumentError(
+                    f"{name} is transformers' name; give {_OUR_NAMES[name]} instead"
+                )
         experts = _settings("moe", moe.to_dict() if moe and hasattr(moe, "to_dict") else moe)
         self.moe = MoeConfig.from_dict(experts) if experts.get("num_experts") else MoeConfig()
         self.moe_options, self.mlp_only_layers = moe_options, mlp_only_layers
@@ -152,8 +155,9 @@ class LLaMAConfig(PretrainedConfig):
 def _settings(name: str, given: Any, known: abc.Collection[str] = ()) -> abc.Mapping[str, Any]:
     if not isinstance(given, abc.Mapping | None):
         raise ArgumentError(f"{name} must map names to values, not be {given!r:.80}")
-    for key in (key for key in given or () if known and key not in known):
-        raise ArgumentError(f"{name} has {key!r}; it takes {', '.join(known)}")
+    for key in given or ():
+        if known and key not in known:
+            raise ArgumentError(f"{name} has {key!r}; it takes {', '.join(known)}")
     return given or {}
 
 

@@ -157,8 +157,9 @@ def observe(
     firsts = []
     for linears in groups:
         first = next(iter(linears))
-        for path in (path for path in linears if path not in observers):
-            observers[path] = observer_of(linears[path], path == first)
+        for path in linears:
+            if path not in observers:
+                observers[path] = observer_of(linears[path], path == first)
         firsts.append(observers[first])
     if calibration is not None:
         calibrate(model, observers, calibration)
