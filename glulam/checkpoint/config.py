@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from glulam.errors import CheckpointError, GlulamError
+from glulam.models.config import MOST_LAYERS as MOST_LAYERS
 
 Config: TypeAlias = dict[str, Any]
 
 MOST_BYTES, MOST_DEPTH = 256 << 20, 64
-MOST_LAYERS, MOST_RANKS, MOST_CHANNELS = 100_000, 4096, 1 << 24
+MOST_RANKS, MOST_CHANNELS = 4096, 1 << 24
 
 
 def parse_json(name: str, text: bytes, nulls: bool = False) -> Config:

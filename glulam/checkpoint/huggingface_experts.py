@@ -33,8 +33,10 @@ _SPELLINGS = {
 }
 """The names of our layers in checkpoints. Where there are two, the activated half is first."""
 
-_CORRECTION = "e_score_correction_bias"
-_FUSED_NAMES = {"fc": "gate_up_proj", "proj": "down_proj"}
+CORRECTION = "e_score_correction_bias"
+FUSED_NAMES = {"fc": "gate_up_proj", "proj": "down_proj"}
+"""The parameters in which transformers holds all the experts, in its order."""
+
 _FUSED = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
 _LEAVES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 
@@ -51,13 +53,13 @@ def has_experts(block: str, names: Iterable[str]) -> bool:
     return any(name.startswith(starts) for name in names)
 
 
-def beside(block: str) -> str:
+def shared_mlp_of(block: str) -> str:
     """The path of Granite's shared expert, which lies outside its block."""
     return f"{block.rpartition('.')[0]}.shared_mlp"
 
 
 def names_in(block: str, names: Iterable[str]) -> list[str]:
-    starts = f"{block}.", f"{beside(block)}."
+    starts = f"{block}.", f"{shared_mlp_of(block)}."
     return [name for name in names if name.startswith(starts)]
 
 
@@ -108,7 +110,7 @@ class ExpertTensors:
         block, (owner, _, leaf) = self._block, ours.rpartition(".")
         homes = [f"{block}.experts.0", f"{block}.experts", block]
         if owner:
-            homes = [f"{block}.shared_expert", f"{block}.shared_experts", beside(block)]
+            homes = [f"{block}.shared_expert", f"{block}.shared_experts", shared_mlp_of(block)]
         elif leaf not in ("fc", "proj"):
             homes = [block]
         spellings = itertools.product(homes, _SPELLINGS[leaf])
@@ -124,8 +126,8 @@ class ExpertTensors:
                 claimed[ours] = self._router(layer, paths[0])
                 continue
             names = Linears(self._layers.get(paths[0], {}), self._quantization).names(paths[0])
-            if ours in _FUSED_NAMES:
-                tensors, scheme = self._experts(layer, paths, _FUSED_NAMES[ours])
+            if ours in FUSED_NAMES:
+                tensors, scheme = self._experts(layer, paths, FUSED_NAMES[ours])
             else:
                 tensors, scheme = stack(*self._parts(layer, paths, self._take(paths)))
             with torch.device("meta"):
@@ -155,7 +157,7 @@ class ExpertTensors:
         unclaimed |= linears.tensors
         if scheme := linears.find(path, False, unclaimed):
             raise CheckpointError(f"{path} is in {scheme.name}, and a router must be in floats")
-        corrections = [f"{home}.{_CORRECTION}" for home in homes]
+        corrections = [f"{home}.{CORRECTION}" for home in homes]
         correction = next(filter(unclaimed.__contains__, corrections), corrections[0])
         names = linears.names(path) | {"correction_bias": correction}
         tensors = claim(router, names, unclaimed)

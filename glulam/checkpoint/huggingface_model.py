@@ -26,7 +26,9 @@ from glulam.transforms.shard import divide
 _HARMLESS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.(masked_)?bias|(k|v|kv)_scale)$")
 """Buffers that follow from the config, and the scales of an 8-bit cache, where ours is floats."""
 
-_OTHER_TOWERS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+OTHER_TOWERS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)(\.|$)")
+"""The parts of a multimodal model that no text passes through, and that are not loaded."""
+
 _ROWS_AT_ONCE = 1024
 
 
@@ -36,12 +38,12 @@ def read_files(
     settings = settings_of(files.config(nulls=True))
     llama_config(settings, torch.float32)  # to refuse what it can before any weight is fetched
     ends = text.end_tokens(text.generation_config(files), settings)
-    model = Reader(Linears.in_files(files, settings), settings).read(dtype, mapping)
+    model = HuggingFaceReader(Linears.in_files(files, settings), settings).read(dtype, mapping)
     model.config.eos_token_id, model.tokenizer_files = ends, text.tokenizer_files(files)
     return model
 
 
-class Reader:
+class HuggingFaceReader:
     """Matches every tensor with a layer, and only then reads the weights. It is used once."""
 
     def __init__(self, linears: Linears, settings: Config) -> None:
@@ -61,7 +63,7 @@ class Reader:
         nested = any(name.startswith("language_model.lm_head.") for name in tensors)
         self._head = "language_model.lm_head" if nested else "lm_head"
         towers = "text_config" in settings
-        wanted = (name for name in tensors if not (towers and _OTHER_TOWERS.match(name)))
+        wanted = (name for name in tensors if not (towers and OTHER_TOWERS.match(name)))
         wanted = (name for name in wanted if not name.startswith(skipped))
         self._unclaimed = {name: tensors[name] for name in wanted if not _HARMLESS.search(name)}
 

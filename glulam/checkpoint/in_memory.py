@@ -15,7 +15,7 @@ from glulam.checkpoint.decoder_config import settings_of
 from glulam.checkpoint.families import family_of, text_config
 from glulam.checkpoint.files import naming
 from glulam.checkpoint.huggingface import HuggingFaceCheckpoint
-from glulam.checkpoint.huggingface_model import Reader
+from glulam.checkpoint.huggingface_model import HuggingFaceReader
 from glulam.checkpoint.likeness import first_change
 from glulam.checkpoint.linears import Linears
 from glulam.checkpoint.quantized import Quantization
@@ -34,7 +34,7 @@ def read_module(model: Any, dtype: torch.dtype | None, mapping: Mapping | None) 
         _refuse_changes(model, settings["hidden_size"], family_of(settings).is_registered)
         generation = getattr(model, "generation_config", None)
         ends = end_tokens({"eos_token_id": getattr(generation, "eos_token_id", None)}, settings)
-        loaded = Reader(linears_of(model.state_dict()), settings).read(dtype, mapping)
+        loaded = HuggingFaceReader(linears_of(model.state_dict()), settings).read(dtype, mapping)
     loaded.config.eos_token_id = ends
     return loaded
 
@@ -56,7 +56,7 @@ def linears_of(tensors: dict[str, torch.Tensor]) -> Linears:
 def _opened(model: Any) -> Iterator[tuple[Any, Config]]:
     """The model and its config, with its name on every complaint."""
     model = getattr(model, "_orig_mod", model)  # from inside torch.compile
-    if not any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
+    if not is_transformers_model(model):
         peft = type(model).__module__.startswith("peft.")
         remedy = "merge its adapter with merge_and_unload() first" if peft else "pass a checkpoint"
         raise ArgumentError(f"a {type(model).__name__} is not a model of transformers; {remedy}")
@@ -88,5 +88,11 @@ def _refuse_changes(model: Any, width: int, is_registered: bool) -> None:
         )
 
 
+def is_transformers_model(model: Any) -> bool:
+    """By the name of its base class, so that transformers need not be imported."""
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
+
+
 def is_stock(cls: Any) -> bool:
+    """Whether the `forward` of a module's class is transformers' or torch's own."""
     return str(getattr(cls.forward, "__module__", "")).startswith(("transformers.", "torch.nn."))

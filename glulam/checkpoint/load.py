@@ -16,7 +16,7 @@ from glulam.checkpoint.huggingface_model import read_files
 from glulam.checkpoint.in_memory import mlps_in, read_module
 from glulam.checkpoint.peft.adapter import Adapter
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
-from glulam.checkpoint.tensorrt_llm_model import Reader, read_decoder
+from glulam.checkpoint.tensorrt_llm_model import TensorRTLLMReader, read_decoder
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError, whole_number
 from glulam.layers.arguments import refuse
@@ -95,7 +95,9 @@ def read_as(
     with reading(ckpt_dir) as files:
         if not _is_tensorrt_llm(settings := files.config(nulls=True)):
             raise CheckpointError("this is a Hugging Face checkpoint; read it with load_model")
-        reader = Reader(files, settings, cls, rank, config.mapping.tp_size if config else None)
+        reader = TensorRTLLMReader(
+            files, settings, cls, rank, config.mapping.tp_size if config else None
+        )
         config = copy.copy(config) if config else reader.config()
         config.set_rank(rank)
         return reader.read(config)

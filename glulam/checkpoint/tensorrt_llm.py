@@ -123,13 +123,11 @@ class TensorRTLLMCheckpoint:
         hidden_size = size_in(config, "hidden_size") or 0
         ffn_hidden_size = size_in(config, "intermediate_size") or 4 * hidden_size
         bias = flag_in(config, "mlp_bias") or any(name.endswith(".bias") for name in stored)
-        try:
+        with describing("MLP"):
             dtype = dtype or as_float_dtype(config["dtype"])
             act = config["hidden_act"]
             described = MLPConfig(hidden_size, ffn_hidden_size, act, bias, dtype, schemes, options)
             described.empty()
-        except (ArithmeticError, TypeError, ValueError) as error:
-            raise CheckpointError(f"config.json describes no MLP of ours: {error}") from None
         return described
 
     def _block_config(

@@ -100,14 +100,14 @@ def read_decoder(
     settings = files.config(nulls=True)
     refuse_other_classes(settings)
     mapping = mapping or Mapping()
-    reader = Reader(files, settings, LLaMAForCausalLM, mapping.tp_rank, mapping.tp_size)
+    reader = TensorRTLLMReader(files, settings, LLaMAForCausalLM, mapping.tp_rank, mapping.tp_size)
     config = reader.config()
     config.mapping, config.dtype = mapping, dtype_name(dtype) if dtype else config.dtype
     config.use_parallel_embedding, config.embedding_sharding_dim = mapping.has_tp(), 0
     return reader.read(config)
 
 
-class Reader:
+class TensorRTLLMReader:
     """Reads the files as a `cls`. `rank` of `tp_size` opens only its own, if it has one."""
 
     def __init__(

@@ -16,7 +16,7 @@ from glulam.checkpoint.config import Config, parse_json, without_nulls
 from glulam.checkpoint.files import CONFIG, Files
 from glulam.checkpoint.ranks import PRODUCER, names_of, rank_file
 from glulam.checkpoint.tensorrt_llm import EXPERTS, OPTIONS, TensorRTLLMCheckpoint, block_of
-from glulam.checkpoint.tensorrt_llm_model import Reader
+from glulam.checkpoint.tensorrt_llm_model import TensorRTLLMReader
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, CheckpointError, require
 from glulam.layers.moe import Block
@@ -43,7 +43,7 @@ def write_rank(stage: Path, rank: int, part: Part, config: Config) -> None:
     try:
         files, settings = Files(stage), parse_json(CONFIG, encoded(config), nulls=True)
         if isinstance(part, PretrainedModel):
-            reader = Reader(files, settings, type(part), rank)
+            reader = TensorRTLLMReader(files, settings, type(part), rank)
             reader.claimed(reader.as_saved(reader.config()), rank)
         else:
             written = TensorRTLLMCheckpoint(files, without_nulls(settings))

@@ -14,9 +14,9 @@ from glulam.checkpoint.quantized import quantization_of
 from glulam.cli import options, output
 from glulam.cli.source import refuse_engine, tokenizer_of
 from glulam.errors import ArgumentError, CheckpointError
-from glulam.hf.pretrained import WINDOW, Pretrained
+from glulam.hf.pretrained import Pretrained
 from glulam.hf.quality import quantize_and_compare, quantize_decoder_and_compare
-from glulam.hf.texts import CALIBRATION_TOKENS, Text, calibration_text, checking_text
+from glulam.hf.texts import CALIBRATION_TOKENS, WINDOW, Text, calibration_text, checking_text
 from glulam.transforms.quantize import chosen_scheme
 from glulam.transforms.report import usual_error
 

@@ -30,7 +30,7 @@ class Slots:
             self._sampler = Sampler(engine, device)
             self._numbers = torch.arange(engine.max_batch_size, dtype=torch.int32, device=device)
             self._table = self._numbers.new_zeros(4, engine.max_batch_size)
-            self._positions, self._lengths, self._ids, self._running = self._table
+            self._positions, _, self._ids, self._running = self._table
 
     def clear(self) -> None:
         self._table.zero_()

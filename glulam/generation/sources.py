@@ -22,7 +22,7 @@ from glulam.distributed import mpi
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, ParallelError
 from glulam.generation.text import needed
-from glulam.hf.texts import calibration_text
+from glulam.hf.texts import CALIBRATION_TOKENS, WINDOW, calibration_text
 from glulam.mapping import Mapping
 from glulam.quantization.schemes import SchemeLike
 from glulam.runtime import Engine, load_engine
@@ -30,8 +30,6 @@ from glulam.runtime.decoder import DecoderEngine
 from glulam.runtime.storage.folder import is_engine
 from glulam.transforms.quantize import chosen_scheme, needs_quantizing, quantize_model
 from glulam.transforms.shard import shard
-
-_CALIBRATION_TOKENS, _CALIBRATION_ROW = 2048, 512
 
 
 def built(source: Any) -> DecoderEngine | None:
@@ -91,9 +89,9 @@ def quantized(model: Any, scheme: SchemeLike, tokenizer: Callable[[], Any]) -> A
     if chosen.static and not present:
         purpose = f"calibrating {chosen.name} on a text, in place of quantize_model,"
         ids = needed(tokenizer(), purpose).encode(calibration_text().content, verbose=False)
-        row = min(_CALIBRATION_ROW, model.config.max_position_embeddings or _CALIBRATION_ROW)
+        row = min(WINDOW, model.config.max_position_embeddings or WINDOW)
         device = next(model.parameters()).device
-        batches = torch.tensor([ids[:_CALIBRATION_TOKENS]], device=device).split(row, 1)
+        batches = torch.tensor([ids[:CALIBRATION_TOKENS]], device=device).split(row, 1)
     return quantize_model(model, chosen, batches, report=False)
 
 

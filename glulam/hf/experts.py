@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from glulam.checkpoint.huggingface_experts import ExpertTensors, beside, read_experts
+from glulam.checkpoint.huggingface_experts import ExpertTensors, read_experts, shared_mlp_of
 from glulam.checkpoint.in_memory import linears_of
 from glulam.dtypes import FLOATS
 from glulam.errors import ArgumentError, CheckpointError
@@ -27,9 +27,9 @@ class HostExperts(HostMLP):
 
     @property
     def _owners(self) -> list[str]:
-        layer, _, name = beside(self.path).rpartition(".")
+        layer, _, name = shared_mlp_of(self.path).rpartition(".")
         has_it = getattr(self.model.get_submodule(layer), name, None) is not None
-        return [self.path, *[beside(self.path)] * has_it]
+        return [self.path, *[shared_mlp_of(self.path)] * has_it]
 
     @property
     def modules(self) -> dict[str, torch.nn.Module]:
@@ -115,7 +115,7 @@ class AcceleratedExperts(AcceleratedMLP):
         for path, module in host.modules.items():
             for parameter in module.parameters(recurse=False):
                 parameter.__class__ = Retired
-            if path == beside(host.path):
+            if path == shared_mlp_of(host.path):
                 layer, _, name = path.rpartition(".")
                 setattr(host.model.get_submodule(layer), name, None)
         self._modules.clear()

@@ -16,10 +16,8 @@ from glulam.checkpoint.tensors import Tensors
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError, require
 from glulam.hf.hosts import mlps_of
+from glulam.hf.texts import WINDOW
 from glulam.transforms.calibrate import evaluating, watching
-
-WINDOW = 512
-"""The tokens in one batch, which every family's positions can hold."""
 
 
 class _SeenEnough(Exception):

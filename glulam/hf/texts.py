@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 CALIBRATION_TOKENS = 2048
 
+WINDOW = 512
+"""The tokens in one batch, which every family's positions can hold."""
+
 
 class Text(NamedTuple):
     name: str

@@ -50,7 +50,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = True
 
 
-class Batch:
+class _Batch:
     """A tensor, a tuple of arguments, or a dict of keywords as a tokenizer gives."""
 
     def __init__(self, model: torch.nn.Module, batch: Any) -> None:
@@ -209,5 +209,5 @@ def calibrate(
 
     with evaluating(model), watching(linears, observe):
         for given in [batches] if isinstance(batches, torch.Tensor | Mapping) else batches:
-            batch = Batch(model, given)
+            batch = _Batch(model, given)
             batch.run()

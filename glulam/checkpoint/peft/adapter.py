@@ -12,6 +12,8 @@ import torch
 from glulam import logger
 from glulam.checkpoint.files import Location, naming, reading
 from glulam.checkpoint.hub import ADAPTER_CONFIG
+from glulam.checkpoint.huggingface_model import OTHER_TOWERS
+from glulam.checkpoint.in_memory import is_transformers_model
 from glulam.checkpoint.peft import tensors as read
 from glulam.checkpoint.peft.config import AdapterConfig
 from glulam.checkpoint.peft.names import Target, Targets
@@ -28,8 +30,6 @@ M = TypeVar("M", bound=torch.nn.Module)
 
 WEIGHTS = "adapter_model.safetensors"
 
-_OTHER_TOWERS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)(\.|$)")
-
 
 def apply_lora(model: M, adapter: Location) -> M:
     """A copy of `model` with the adapter in a PEFT folder, or of a hub id.
@@ -39,8 +39,7 @@ def apply_lora(model: M, adapter: Location) -> M:
     that transformers gives them, and those of any other module by their own paths.
     """
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-    is_theirs = any(x.__name__ == "PreTrainedModel" for m in modules for x in type(m).__mro__)
-    if is_theirs or not any(hasattr(x, "division") for x in modules):
+    if any(map(is_transformers_model, modules)) or not any(hasattr(x, "division") for x in modules):
         raise ArgumentError(
             f"apply_lora takes a model of glulam's layers, not a {type(model).__name__}; "
             "load_model makes one, also of a model of transformers"
@@ -139,7 +138,7 @@ def _of_the_text(modules: dict[str, read.Saved]) -> dict[str, read.Saved]:
     """Of a multimodal model, `load_model` leaves out the other towers, which no text passes."""
     if not any("language_model." in path for path in modules):
         return modules
-    return {path: saved for path, saved in modules.items() if not _OTHER_TOWERS.match(path)}
+    return {path: saved for path, saved in modules.items() if not OTHER_TOWERS.match(path)}
 
 
 def _checked(stored: Stored) -> torch.Tensor:

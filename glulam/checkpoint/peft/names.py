@@ -11,10 +11,8 @@ import torch
 from glulam.checkpoint.assemble import own_tensors
 from glulam.checkpoint.decoders import DECODERS
 from glulam.checkpoint.families import FAMILIES
+from glulam.checkpoint.huggingface_experts import FUSED_NAMES
 from glulam.models.decoder import DecoderModelForCausalLM
-
-_FUSED = {"fc": "gate_up_proj", "proj": "down_proj"}
-"""The parameters in which transformers holds all the experts, in its order."""
 
 _HALVES = ("gate_proj", "up_proj"), ("w1", "w3")
 _TOWER = re.compile(r"^((model|transformer|language_model)\.)+")
@@ -63,7 +61,7 @@ class Targets:
 
     def of_all_experts(self, path: str) -> dict[str, Target]:
         """The parameters of a module that holds all the experts, by path and in its order."""
-        paths = (f"{path}.{name}" for name in _FUSED.values())
+        paths = (f"{path}.{name}" for name in FUSED_NAMES.values())
         return {x: target for x in paths if (target := self._find(x)) and target.experts}
 
     def _find(self, path: str) -> Target | None:
@@ -130,7 +128,7 @@ def _of_mlp(block: Any, expert: int | None = None) -> Iterator[tuple[str, Target
 def _of_experts(block: Any, transposed: bool) -> Iterator[tuple[str, Target]]:
     for name in ("mlp.gate", "mlp.router", "mlp.router.layer"):
         yield name, Target(block.router)
-    for ours, theirs in _FUSED.items():
+    for ours, theirs in FUSED_NAMES.items():
         yield f"mlp.experts.{theirs}", Target(getattr(block, ours), transposed=transposed)
     for expert in range(block.num_experts):
         yield from ((f"mlp.experts.{expert}.{name}", x) for name, x in _of_mlp(block, expert))

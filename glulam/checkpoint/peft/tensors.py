@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from glulam.checkpoint.assemble import listed, own_tensors
+from glulam.checkpoint.huggingface_experts import CORRECTION
 from glulam.checkpoint.peft.config import AdapterConfig
 from glulam.checkpoint.peft.names import Target
 from glulam.errors import CheckpointError
@@ -21,7 +22,6 @@ _KEY = re.compile(
 )
 _ORIGINAL = re.compile(r"base_layer|original_module")
 _TOKENS, _NORMS = "trainable_tokens_delta", "lora_magnitude_vector"
-_CORRECTION = "e_score_correction_bias"
 
 
 @dataclass
@@ -45,7 +45,7 @@ def by_module(tensors: dict[str, torch.Tensor]) -> dict[str, Saved]:
         if not (match := _KEY.fullmatch(name)):
             raise unmatched([name])
         path, wrappers, leaf = match.groups()
-        if leaf == _CORRECTION:  # which the router holds, or else its block
+        if leaf == CORRECTION:  # which the router holds, or else its block
             path = f"{path.removesuffix('.gate')}.gate"
         saved = modules.setdefault(path, Saved(path))
         if leaf == _TOKENS:
@@ -70,7 +70,7 @@ def unmatched(names: list[str]) -> CheckpointError:
 
 def replacements(path: str, tensors: dict[str, torch.Tensor], target: Target) -> Iterator[Edit]:
     for leaf, data in tensors.items():
-        source, name = f"{path}.{leaf}", "correction_bias" if leaf == _CORRECTION else leaf
+        source, name = f"{path}.{leaf}", "correction_bias" if leaf == CORRECTION else leaf
         held, shape = own_tensors(target.layer).get(name), target.shape
         is_scale = shape and name not in ("weight", "bias", "correction_bias")
         if held is None or not held.dim() or is_scale:
