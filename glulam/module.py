@@ -93,7 +93,7 @@ class Module(torch.nn.Module):
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         old = self._parameters.get(name)
         if isinstance(old, Parameter) and param is not None:
-            _succeed(old, param)
+            _keep_class(old, param)
         super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[..., torch.Tensor], recurse: bool = True) -> Self:
@@ -104,13 +104,13 @@ class Module(torch.nn.Module):
         super()._apply(convert, recurse)
         for name, old in before.items():
             if isinstance(old, Parameter) and (new := self._parameters[name]) is not None:
-                _succeed(old, new)
+                _keep_class(old, new)
         return self
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
-        """What would overflow in a layer inside is refused first, so that none is half loaded."""
+        """Refuse a float16 overflow in any layer inside before the first copy is made."""
         copies = not metadata.get("assign_to_params_buffers")
         inside = self.named_parameters(remove_duplicate=False) if copies else ()
         for name, parameter in _given(inside, state_dict, prefix):
@@ -151,7 +151,7 @@ def name_layer_in(error: GlulamError, outer: torch.nn.Module) -> None:
             error.raised_in, error.layer = layer, paths[id(layer)]
 
 
-def _succeed(old: Parameter, new: torch.nn.Parameter) -> None:
+def _keep_class(old: Parameter, new: torch.nn.Parameter) -> None:
     """Make `new` the kind of parameter that `old` is: a stock one would ignore `.value = ...`."""
     if not isinstance(new, type(old)):
         new.__class__ = type(old)

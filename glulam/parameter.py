@@ -272,7 +272,7 @@ class Scale(Parameter):
         return self
 
     def checked(self) -> torch.Tensor:
-        """The scale for an eager call. It is looked at once, since that waits for the GPU."""
+        """The scale for an eager call. Only the first checks it, since that waits for the GPU."""
         return self if torch.compiler.is_compiling() or self.verified else self.read()
 
     def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

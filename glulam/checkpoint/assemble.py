@@ -35,7 +35,7 @@ def own_tensors(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def holders(model: torch.nn.Module) -> dict[str, Any]:
-    """The layers to fill, by path. One that only shares the tensors of an earlier one is not."""
+    """The layers that hold tensors, by path, except any that only shares an earlier one's."""
     found, seen = {}, set[torch.Tensor]()
     for path, layer in model.named_modules():
         if set(own_tensors(layer).values()) - seen:

@@ -39,7 +39,7 @@ def parse_json(name: str, text: bytes, nulls: bool = False) -> Config:
 
 
 def _set_keys(config: Config) -> Config:
-    """transformers takes a null `norm_topk_prob` for false, also where its default is true."""
+    """The keys that are not null. A null `norm_topk_prob` is false, as it is to transformers."""
     unset = {"norm_topk_prob": False} if "norm_topk_prob" in config else {}
     return unset | {key: value for key, value in config.items() if value is not None}
 

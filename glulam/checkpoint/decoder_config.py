@@ -71,7 +71,10 @@ def settings_of(config: Config) -> Config:
 
 
 def llama_config(settings: Config, dtype: torch.dtype) -> LLaMAConfig:
-    """The config for what `settings_of` gave. Each kind of layer has been made once, as a trial."""
+    """The config for what `settings_of` gave.
+
+    One layer of each kind is made on the meta device, so that a bad option is refused here.
+    """
     decoder, family = decoder_of(settings), FAMILIES[settings["model_type"]]
     with describing("model"):
         options = decoder.options(settings | {"dtype": dtype})
@@ -137,7 +140,7 @@ def _layer_types(decoder: Decoder, settings: Config) -> list[str]:
 
 
 def _rope_parameters(decoder: Decoder, settings: Config, kind: str) -> Config:
-    """Those of one kind of layer, from transformers 5's one key or the several that it replaced."""
+    """One kind of layer's rotary settings, from `rope_parameters` or from the older keys."""
     old, new = section(settings, "rope_scaling"), section(settings, "rope_parameters")
     shared = {
         key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings

@@ -140,11 +140,14 @@ class ExpertTensors:
         return {name: x for path in paths for name, x in self._layers.pop(path, {}).items()}
 
     def _refuse(self, unclaimed: dict[str, Stored]) -> None:
-        """transformers saves empty tensors for a shared expert that has no width."""
+        """Refuse these, except empty ones: transformers saves those for a missing shared expert."""
         refuse_unclaimed([x.name for x in unclaimed.values() if all(x.shape)], self._block)
 
     def _linears(self, stored: dict[str, Stored], paths: Sequence[str]) -> Linears:
-        """Quantizers pass over routers and fused experts, and their configs do not say so."""
+        """These tensors as linears. Floats with no scale are unquantized, whatever the config says.
+
+        Quantizers skip routers and fused experts without listing them as ignored.
+        """
         linears = Linears(stored, self._quantization)
         floats = all(x.dtype in FLOATS for x in stored.values())
         if floats and not any(map(linears.has_scale, paths)):
@@ -175,8 +178,9 @@ class ExpertTensors:
     def _experts(
         self, layer: ExpertLinear, paths: list[str], fused_name: str
     ) -> tuple[dict[str, Any], Scheme | None]:
-        """Every expert is checked, so that the ranks agree on a refusal.
+        """One linear of all the experts: its tensors, read an expert at a time, and its scheme.
 
+        Other ranks' experts are checked too, so that all the ranks agree on a refusal.
         Where transformers saves quantized weights under their old names, the scales stay fused.
         """
         numbers, is_apart = range(layer.num_experts), _of(paths[0], "*") != paths[0]
@@ -209,6 +213,7 @@ class ExpertTensors:
 
 
 def _of(name: str, expert: int | str) -> str:
+    """A name of the first expert's, as that of another."""
     return name.replace(".experts.0.", f".experts.{expert}.")
 
 

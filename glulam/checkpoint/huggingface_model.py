@@ -92,7 +92,10 @@ class HuggingFaceReader:
         return [start + name for name in self._names[inner].split()]
 
     def _tie(self) -> bool:
-        """Keep only the embedding, unless the head is there and differs, as transformers does."""
+        """Whether the head shares the embedding's weight. If so, its own tensor is dropped.
+
+        As in transformers, a head that is stored with other values stays a weight of its own.
+        """
         embedding = f"{self._paths('transformer.vocab_embedding')[0]}.weight"
         head, stored = f"{self._head}.weight", self._unclaimed
         if self._linears.has_scale(self._head):

@@ -28,7 +28,8 @@ from glulam.models.llama import LLaMAForCausalLM
 
 def read_module(model: Any, dtype: torch.dtype | None, mapping: Mapping | None) -> LLaMAForCausalLM:
     with _opened(model) as (model, config):
-        if config.get("model_type") == "mistral":  # only a file's are read, as a Ministral's
+        if config.get("model_type") == "mistral":
+            # transformers honours these only in a file, which it then loads as a Ministral.
             config.pop("layer_types", None)
         settings = settings_of(config)
         _refuse_changes(model, settings["hidden_size"], family_of(settings).is_registered)
@@ -68,7 +69,10 @@ def _opened(model: Any) -> Iterator[tuple[Any, Config]]:
 
 
 def _refuse_changes(model: Any, width: int, is_registered: bool) -> None:
-    """Whoever registered a family vouches for its code. Any other's must be transformers' own."""
+    """Refuse a model that no longer computes what its config describes.
+
+    Its code must be transformers' own, unless the user vouched for it with `register_family`.
+    """
     cls = next(x for x in type(model).__mro__ if "forward" in vars(x))
     with torch.device("meta"):
         fresh = cls(copy.deepcopy(model.config)) if is_registered or is_stock(cls) else None

@@ -162,7 +162,10 @@ def _like(inputs: int, outputs: int, bias: bool, dtype: torch.dtype, scheme: Any
 
 
 def stacked_scheme(parts: list[dict[str, Stored]], scheme: Scheme | None) -> Scheme | None:
-    """Where rows of two linears would share a scale that they do not have, each has its own."""
+    """The scheme of these linears once they are joined into one.
+
+    If a block of scales would then span two of them, every row gets scales of its own.
+    """
     if scheme is None:
         return None
     rows = scheme.weight.rows
@@ -206,7 +209,7 @@ def stack(
 
 
 def float_dtype(stored: Mapping[str, Stored], config: Config) -> torch.dtype:
-    """That of the float matrices, or one that holds them all. Codes go by the config.
+    """The dtype of the float matrices: float32 if they differ, and the config's if there are none.
 
     Routers do not count, since many narrower models keep theirs in float32.
     """

@@ -50,7 +50,7 @@ def load_model(
     if adapter is None:
         return _read(model, kept, mapping, revision)
     found = Adapter(adapter)
-    later = mapping if found.config.use_dora else None  # whose norms need whole rows
+    later = mapping if found.config.use_dora else None  # DoRA needs whole rows, so divide after it
     loaded = _read(model, kept, None if later else mapping, revision)
     found.apply_(loaded)
     if later:
@@ -133,6 +133,7 @@ def _refuse_revision(revision: str | None) -> None:
 
 
 def _checked(dtype: DTypeLike, mapping: Mapping | None) -> torch.dtype | None:
+    """Check both arguments, and give the dtype as torch's."""
     kept = None if dtype is None else as_float_dtype(dtype)
     if not isinstance(mapping, Mapping | None):
         raise ArgumentError(f"mapping must be a glulam.Mapping, not {mapping!r}")

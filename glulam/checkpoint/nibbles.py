@@ -33,7 +33,7 @@ class Words:
         return 2 * self.dtype.itemsize
 
     def shape_of(self, stored: Stored) -> tuple[int, int]:
-        """That of the largest matrix that `stored` can hold."""
+        """The shape of the largest matrix that `stored` can hold."""
         if len(stored.shape) != 2 or stored.dtype != self.dtype:
             raise CheckpointError(
                 f"{stored.name} is {dtype_name(stored.dtype)} {list(stored.shape)}, but the "
@@ -51,10 +51,8 @@ class Words:
                 f"{stored.name} has the shape {list(stored.shape)}, which does not hold the "
                 f"{shape[0]} x {shape[1]} 4-bit numbers that the tensors beside it ask for"
             )
-        source, own = (
-            stored.t() if self.transposed else stored,
-            (shape[0], -(-shape[1] // per_byte)),
-        )
+        source = stored.t() if self.transposed else stored
+        own = shape[0], -(-shape[1] // per_byte)
         return _Nibbles(
             stored.name,
             Path(),

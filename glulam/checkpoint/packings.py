@@ -67,7 +67,7 @@ class _Linear:
         self.stored.pop(self._name(key), None)
 
     def put_zero_points(self, words: Words, shape: tuple[int, int]) -> None:
-        """They are kept if the config has them, and also if they say otherwise than it does."""
+        """Keep the zero points if the config is asymmetric, or if any of them is not 8."""
         groups = -(-shape[1] // (self.scheme.weight.columns or shape[1] or 1))
         zeros = words.as_bytes(self.pop("zero_points"), (shape[0], groups), 1)
         if self.scheme.options["zero_points"] or (zeros[:] != MIDDLE).any():
@@ -75,7 +75,10 @@ class _Linear:
             self.put("zero_points", zeros)
 
     def put_order(self, columns: int) -> None:
-        """The same for each column's group. -1 is an order that was never set."""
+        """Keep each column's group if the config has an order, or if the columns are out of order.
+
+        A -1 among them means that the order was never set.
+        """
         ordered = self.scheme.options["ordered"]
         if not (ordered or "group_index" in self):
             return
@@ -93,7 +96,7 @@ class _Linear:
             self.put("group_index", InMemory.of(stored.name, index.int()))
 
     def put_global_scale(self, rows: int) -> None:
-        """Each row has its own, so that linears can be joined."""
+        """Repeat the one global scale for each row, so that linears can be joined."""
         stored = self.pop("global_scale")
         if math.prod(stored.shape) != 1:
             raise CheckpointError(f"{stored.name} must be one number, not {list(stored.shape)}")

@@ -108,7 +108,7 @@ def _divided(whole: Part, rank: Mapping) -> Part:
 
 
 def _part(mlp: Block, rank: Mapping) -> Block:
-    """`shard` would try the hooks again, on a copy that they may not know."""
+    """A rank's part. Unlike `shard`, this does not probe the hooks, which may not know the copy."""
     with copied(mlp) as part:
         part.divide_(rank)
     return part
@@ -144,7 +144,10 @@ def _parts(files: Files) -> tuple[Callable[[Mapping], Part], bool]:
 
 
 def _mlps_of(model: Any) -> list[Block]:
-    """A layer that is twice in a list is two layers. One that has a second name is not."""
+    """The MLPs and the blocks of experts in a module or a list, one for each layer.
+
+    A block that is twice in a list counts twice. One that has a second name counts once.
+    """
     mlps: list[Any] = []
     for item in model if isinstance(model, list | tuple) else [model]:
         linears = layers_with("quantize_", item, "save")
@@ -239,7 +242,7 @@ def _check_is_ours(target: Path) -> None:
 
 
 def _holds_only_mlps(path: Path) -> bool:
-    """So do the files that a killed save of an earlier version has left without a config."""
+    """Whether a rank file with no config may be ours: an older glulam's killed save left such."""
     try:
         names = read_header(path)
     except CheckpointError:

@@ -14,7 +14,7 @@ BY_ROW: dict[str, str] = {
     QuantAlgo.W8A8_SQ_PER_TENSOR_PLUGIN: QuantAlgo.W8A8_SQ_PER_CHANNEL_PER_TENSOR_PLUGIN,
     QuantAlgo.W8A8_SQ_PER_TENSOR_PER_TOKEN_PLUGIN: QuantAlgo.W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN,
 }
-"""Even there `qkv` has a scale for each row, so every weight is read as if it had."""
+"""The per-tensor modes are read as per-row ones, since even in them `qkv` has a scale a row."""
 
 _QUANTIZERS = {
     "attention.qkv": "input_layernorm.scale_to_int",
@@ -34,9 +34,8 @@ def in_our_form(header: dict[str, Stored]) -> dict[str, Stored]:
     With a static input, the file has two factors for the integer sums. Their product is ours.
     """
     found = {name: x for name, x in header.items() if not name.endswith((*_QUANTIZERS.values(),))}
-    for name, path, layer, linear in (
-        (x[0], *x.groups()) for x in map(_SCALE.fullmatch, header) if x
-    ):
+    for match in filter(None, map(_SCALE.fullmatch, header)):
+        name, (path, layer, linear) = match[0], match.groups()
         scale, weight = header[name][:].float().flatten(), header.get(f"{path}.weight")
         if found.pop(f"{path}.act_scale", None):
             to_codes = _number(header, layer + _QUANTIZERS[linear])

@@ -70,7 +70,7 @@ _FIXED: Config = {
 
 
 def class_name(cls: type) -> str:
-    """As a checkpoint records it. Ours has no module, which may change."""
+    """The name in a checkpoint. Our own class goes without its module, which may move."""
     return cls.__name__ if cls is LLaMAForCausalLM else f"{cls.__module__}.{cls.__qualname__}"
 
 
@@ -108,12 +108,12 @@ def read_decoder(
 
 
 class TensorRTLLMReader:
-    """Reads the files as a `cls`. `rank` of `tp_size` opens only its own, if it has one."""
+    """Reads the files as a `cls`. At the files' own TP size, `rank` opens only its own file."""
 
     def __init__(
         self, files: Files, settings: Config, cls: Any, rank: int, tp_size: int | None = None
     ) -> None:
-        """`settings` are the config with its nulls, which in our own are values."""
+        """`settings` are the config with its nulls, since in a config of ours null is a value."""
         self._files, self._cls = files, cls
         self._written, self._settings = settings, without_nulls(settings)
         if is_ours(self._settings) and not is_our_model(self._settings):
@@ -125,7 +125,7 @@ class TensorRTLLMReader:
         self._claimed: dict[int, dict[str, dict[str, Stored]]] = {}
 
     def config(self) -> PretrainedConfig:
-        """The files' own, with their pipeline stages joined."""
+        """The config of the files, with their pipeline stages joined into one."""
         is_llama = issubclass(self._cls, LLaMAForCausalLM)
         settings = dict(self._written if self._ranks.is_ours else self._settings)
         settings.pop("producer", None)
@@ -161,7 +161,10 @@ class TensorRTLLMReader:
         return settings
 
     def _upstream_quantization(self) -> Config:
-        """Our cache is in floats, whatever theirs was. Their head is, unless it has scales."""
+        """The `QuantConfig` settings of a checkpoint that TensorRT-LLM wrote.
+
+        Its quantized cache is ignored, and its head is in floats unless that has scales.
+        """
         if not self._quantization.targets:
             return {}
         scaled = any(re.match(r"lm_head\..*scal", name) for name in self._tensors(self._home))
@@ -181,11 +184,8 @@ class TensorRTLLMReader:
         """Those of one rank of every stage, with the layers numbered as the whole model's."""
         found = {}
         for stage in range(self._ranks.pp_size):
-            header, held = (
-                self._ranks.header(stage, rank),
-                self._ranks.layers_of(stage, self._layers),
-            )
-            for name, stored in header.items():
+            held = self._ranks.layers_of(stage, self._layers)
+            for name, stored in self._ranks.header(stage, rank).items():
                 if (match := _LAYER.match(name)) and self._ranks.pp_size > 1:
                     if int(match[1]) >= len(held):
                         refuse_unclaimed([name])

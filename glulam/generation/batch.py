@@ -16,6 +16,9 @@ class Batch:
 
     On a GPU the host queues a step before it reads the one before, so the GPU never waits for it. A
     request that has ended meanwhile gets one token too many, which is dropped.
+
+    With LongRoPE, a sequence that grows past `reread_after` tokens needs other rotary angles. It
+    gives up its slot there, and goes to the front of the queue to be read again as a prompt.
     """
 
     def __init__(self, slots: Slots, requests: Sequence[Request]) -> None:
@@ -24,7 +27,7 @@ class Batch:
         self._reread_after = slots.engine.language.reread_after
         self._waiting: deque[Request] = deque()
         self._running: dict[int, Request] = {}
-        self._left: dict[int, int] = {}
+        self._left: dict[int, int] = {}  # by slot, the tokens to queue before it is freed
         self._unread: deque[tuple[Tokens, dict[int, Request]]] = deque()
 
     def __iter__(self) -> Iterator[Request]:
@@ -44,14 +47,15 @@ class Batch:
         self._running, self._left, self._unread = {}, {}, deque()
 
     def _advance(self) -> list[Request]:
+        """Start one waiting request, or else step all that run. Give those that got a token."""
         ahead, count = 0, self._slots.engine.max_batch_size
         if self._waiting and len(self._running) < count:
             slot = next(slot for slot in range(count) if slot not in self._running)
             request = self._running[slot] = self._waiting.popleft()
-            end = (
-                self._reread_after + 1 if request.length <= self._reread_after else request.longest
-            )
-            self._left[slot] = min(end, request.longest) - request.length
+            end = request.longest
+            if request.length <= self._reread_after:
+                end = min(end, self._reread_after + 1)
+            self._left[slot] = end - request.length
             self._queued(self._slots.start(slot, request), {slot: request})
         elif self._running:
             ahead = self._ahead

@@ -74,13 +74,14 @@ class LLM:
                 "adapter": adapter,
                 "build_config": build_config,
             }
-            asked |= (
-                {"dtype": dtype} if dtype and as_float_dtype(dtype) != engine.cache_dtype else {}
-            )
+            if dtype and as_float_dtype(dtype) != engine.cache_dtype:
+                asked["dtype"] = dtype
             limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len}
             asked |= {name: x for name, x in limits.items() if x != getattr(engine, name)}
-            asked |= {} if backend in ("fastest", "auto", engine.backend) else {"backend": backend}
-            asked |= {} if ranks in (1, engine.mapping.tp_size) else {"tensor_parallel_size": ranks}
+            if backend not in ("fastest", "auto", engine.backend):
+                asked["backend"] = backend
+            if ranks not in (1, engine.mapping.tp_size):
+                asked["tensor_parallel_size"] = ranks
             if fixed := [name for name, value in asked.items() if value is not None]:
                 raise ArgumentError(f"{engine!r} is built already; give {fixed[0]} to the build")
         else:
@@ -176,7 +177,10 @@ class LLM:
         )
 
     def _common_seed(self, prompts: list[list[int]], each: list[SamplingParams]) -> int:
-        """One from the first rank's generator, once the ranks are seen to have the same work."""
+        """The seed for requests that have none. Every rank takes the first rank's.
+
+        The same exchange checks that all the ranks were given the same prompts and parameters.
+        """
         samples = any(params.seed is None and not params.is_greedy for params in each)
         seed = int(torch.randint(2**62, (), device="cpu")) if samples else 0
         if self.engine.mapping.tp_size == 1:

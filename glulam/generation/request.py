@@ -58,7 +58,10 @@ class Request:
         return len(self.prompt) + len(self.tokens)
 
     def add(self, token: int) -> None:
-        """The text is kept up only where it can stop, as decoding may take longer than a step."""
+        """Take the next token, or -1 for logits that were not numbers.
+
+        It is decoded at once only if there are stop strings, as that may take longer than a step.
+        """
         if token < 0:
             self.finish_reason = "error"
             logger.warning(

@@ -44,7 +44,11 @@ class Sampler:
 
     @cached_property
     def _history(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """How often each token was generated, plus a half if the prompt has it; and which end."""
+        """Two tensors of [slots, vocabulary]: each token's count, and whether it ends the text.
+
+        A count is how often the token was generated, plus 0.5 if it is in the prompt. The
+        repetition penalty sees that half, and the other two penalties round it away.
+        """
         with torch.inference_mode(False):
             counts = torch.zeros(self._shape, dtype=torch.float32, device=self._device)
             return counts, counts.bool()

@@ -20,7 +20,9 @@ Tokens = Callable[[], list[int]]
 class Slots:
     """A step reads and writes only these tensors, so on a GPU it is one CUDA graph.
 
-    It runs the first rows up to the last one in use. An idle one among them stays at position 0.
+    The table has four numbers for each slot: its newest token's position, its length, that token,
+    and 1 if it is running. A step runs all the slots up to the last one in use. An idle one among
+    them stays at position 0.
     """
 
     def __init__(self, engine: DecoderEngine, device: torch.device) -> None:

@@ -63,7 +63,7 @@ def loaded(
     revision: str | None,
     adapter: Location | None = None,
 ) -> Any:
-    """A rank's part of a checkpoint, of transformers' model, or of one of ours, which is kept."""
+    """A rank's part of a checkpoint or of a model in memory. That model is never changed."""
     if not decoders.is_decoder(source):
         return load_model(source, dtype, mapping, revision=revision, adapter=adapter)
     if revision is not None:

@@ -54,7 +54,7 @@ def needed(tokenizer: Any, purpose: str) -> Any:
 
 
 def is_one_prompt(inputs: Any) -> bool:
-    """As against a list of them."""
+    """Whether `inputs` is a single prompt, and not a list of prompts."""
     if isinstance(inputs, str) or not isinstance(inputs, Sequence):
         return True
     return bool(inputs) and (_is_message(inputs[0]) or _is_number(inputs[0]))
@@ -89,7 +89,7 @@ def encoded(prompt: Any, tokenizer: Any, params: SamplingParams) -> tuple[str | 
 
 
 def _templated(messages: Any, tokenizer: Any) -> str:
-    """The text has its special tokens already."""
+    """The messages as one text, into which the template has put the special tokens."""
     if not tokenizer.chat_template:
         raise ArgumentError("the tokenizer has no chat template; pass the prompt as text")
     try:
@@ -120,6 +120,7 @@ class Transcript:
         A character that is still unfinished at the end is left out.
         """
         new, known = tokens[self._done :], self._decoded(self._context)
+        # A character has up to four bytes, so at most the last three tokens hold an unfinished one.
         tries = (self._decoded(self._context + new[: -n or None]) for n in range(4 if final else 1))
         grown = next((text for text in tries if not text.endswith(_CUT)), None)
         if grown is None:

@@ -108,7 +108,8 @@ class HostMLP:
         with evaluating(block):
             mlp, fc = self.layer(), self.linears[self.paths["fc"]]
             x = random_tokens(fc.weight, mlp.hidden_size).to(fc.weight.dtype)
-            x = x / fc(x).float().std().clamp(min=1e-3)  # near 0, all activations look alike
+            # Scale fc's results to about 1, since near 0 all activations look alike.
+            x = x / fc(x).float().std().clamp(min=1e-3)
             error = relative_error(mlp(x.to(mlp.dtype)), self(x))
         if not error <= max(5e-3, 4 * torch.finfo(x.dtype).eps):
             raise CheckpointError(

@@ -80,8 +80,9 @@ class HostExperts(HostMLP):
                 raise CheckpointError(f"{path} has a hook, which would no longer run; remove it")
         with evaluating(self.model.get_submodule(self.path.rpartition(".")[0])):
             moe = self.layer()
-            weight = moe.fc.weight[0]  # near 0, all activations look alike
+            weight = moe.fc.weight[0]
             x = random_tokens(weight, moe.hidden_size)
+            # Scale fc's results to about 1, since near 0 all activations look alike.
             x = (x / (x @ weight.float().T).std().clamp(min=1e-3)).to(moe.dtype)
             errors = sorted(map(relative_error, moe(x), self(x)))
         error = errors[len(errors) // 4]  # at a near tie, a 16-bit router may choose otherwise

@@ -128,7 +128,11 @@ def _observed(
     scheme: Scheme,
     calibration: Iterable[Any] | None,
 ) -> tuple[dict[str, torch.Tensor | None], list[torch.Tensor | None]]:
-    """`observe`. What each expert is given shows only when our layer runs on its block's inputs."""
+    """As `observe`, in two passes for a static scheme's blocks of experts.
+
+    transformers' experts cannot be hooked one by one. So the first pass keeps each block's inputs,
+    and the second runs our own block on them.
+    """
     sparse = [host for host in hosts if isinstance(host, HostExperts) and scheme.static]
     inputs = {host.path: Inputs(host.module) for host in sparse}
     later = {path for host in sparse for path in host.paths.values()}
@@ -143,8 +147,9 @@ def _observed(
 
 
 def _forbid_saving(model: torch.nn.Module, skipped: list[str]) -> None:
-    """`from_pretrained` would not know our tensors' names, and would leave the MLPs random.
+    """Make `save_pretrained` raise, and `save_checkpoint` too if an MLP was skipped.
 
+    `from_pretrained` would not know our tensors' names, and would leave the MLPs random.
     `save_checkpoint` would give a skipped layer's number to the next one.
     """
     for path in skipped:

@@ -57,7 +57,7 @@ _OUR_NAMES = {
     "rope_theta": "rotary_base",
     "sliding_window": "layer_options",
 }
-"""A config keeps any keyword as an attribute, so these would silently change nothing."""
+"""transformers' names for our options. They are refused, or they would be kept and never read."""
 
 
 class LLaMAConfig(PretrainedConfig):
@@ -181,7 +181,8 @@ def _norm(config: LLaMAConfig, size: int) -> Module:
 
 def _attention(config: LLaMAConfig, layer_idx: int) -> Attention:
     sizes = config.hidden_size, config.num_attention_heads, config.num_key_value_heads
-    turned = config.rotary_embedding_dim or config.head_size
+    # The layer rounds percentage x head_size down; the quarter keeps that from losing a channel.
+    turned = (config.rotary_embedding_dim or config.head_size) + 0.25
     options: dict[str, Any] = {
         "max_position_embeddings": config.max_position_embeddings,
         "attention_head_size": config.head_size,
@@ -191,7 +192,7 @@ def _attention(config: LLaMAConfig, layer_idx: int) -> Attention:
         "position_embedding_type": config.position_embedding_type,
         "rotary_embedding_base": config.rotary_base,
         "rotary_embedding_scaling": config.rotary_scaling,
-        "rotary_embedding_percentage": (turned + 0.25) / config.head_size,  # it is rounded down
+        "rotary_embedding_percentage": turned / config.head_size,
         "sinks": config.attention_sinks,
     }
     options |= config.layer_options[layer_idx] if config.layer_options else {}

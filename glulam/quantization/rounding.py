@@ -13,14 +13,14 @@ _CHUNK = 1 << 18
 
 _E2M1_MOST, _E4M3_MOST = 6.0, 448.0
 _EXPONENT = 0x7F800000
-"""The bits of a float32 that leave the power of two below it."""
+"""A float32's exponent bits. Masking a number with them rounds it down to a power of two."""
 
 _STEPS = {
     torch.float32: (14, 14.5, 15, 15.5, 16, 16.5, 17, 17.5, 18, 19, 20),
     FP8: (12, 8, 9, 10, 11, 13, 14),
     torch.uint8: (12, 6, 24),
 }
-"""For each dtype of scales, how many times a scale may go into the range of its group's values."""
+"""By the dtype of the scales: the scales that are tried are a group's range over these numbers."""
 
 
 def rounded(weight: torch.Tensor, format: Format) -> dict[str, torch.Tensor]:
@@ -55,7 +55,7 @@ def _search(weight: torch.Tensor, format: Packed, unit: torch.Tensor) -> list[to
     scales = [_storable(span / n, format, weight.dtype) for n in _STEPS[format.scale_dtype]]
 
     def error(scale: torch.Tensor) -> torch.Tensor:
-        """By the sum of cubes. That of squares clips more outliers, and costs perplexity."""
+        """Each group's 3-norm of errors. The 2-norm clips more outliers, and costs perplexity."""
         exact = groups / scale
         errors = _nearest(exact, zero, format).sub_(exact).abs_()
         return errors.pow_(3).sum(-1, True).pow_(1 / 3) * scale

@@ -29,7 +29,11 @@ def layers_with(method: str, model: torch.nn.Module, purpose: str) -> dict[str, 
 
 @contextmanager
 def copied(model: M) -> Iterator[M]:
-    """A copy to change in the block. The layers' weights are copied only if they outlast it."""
+    """A deep copy of `model`, to be changed inside the `with` block.
+
+    Until the block ends, the copy's linears share their weights' memory with `model`, so replace a
+    weight and do not write into it. Only those that were not replaced are then cloned.
+    """
     layers = (module for module in model.modules() if hasattr(module, "quantize_"))
     weights = {p for layer in layers for p in layer.parameters() if isinstance(p, Parameter)}
     borrowed = {weight: copy.copy(weight) for weight in weights}

@@ -39,8 +39,8 @@ def random_tokens(like: torch.Tensor, width: int) -> torch.Tensor:
 def layer_error(original: Any, quantized: Any, sample: torch.Tensor | None) -> float | None:
     """The relative error of a layer's output, on `sample` or else on random tokens.
 
-    It is that of the stock layer, since a subclass's own forward may take other arguments. A lone
-    shard has none if the scheme's blocks have moved its channels.
+    It calls `plain_forward`, since a subclass's own `forward` may take other arguments. It is None
+    for a rank's part whose channels have moved to fit the scheme's blocks.
     """
     if sample is None or len(sample) == 0:
         sample = random_tokens(next(original.parameters()), original.in_features)

@@ -97,7 +97,7 @@ class Adapter:
         self._warn_of_gaps(targets)
 
     def _edits(self, targets: Targets, vocabulary: Vocabulary | None) -> Edits:
-        """Each layer's, in the order in which PEFT's wrappers lie around it."""
+        """Each layer's edits, in the order in which PEFT's wrappers apply them, innermost first."""
         original, tokens, _, factors = stages = [Edits() for _ in range(4)]
         paths: dict[Target, str] = {}
         for path, saved in self._modules.items():
@@ -122,7 +122,7 @@ class Adapter:
         return {x: [edit for stage in stages for edit in stage.get(x, ())] for x in layers}
 
     def _warn_of_gaps(self, targets: Targets) -> None:
-        """Every tensor of an adapter for a model of fewer layers may fit."""
+        """Warn if the adapter stops before the last layer, as one for a shallower model would."""
         adapted = {path for path, saved in self._modules.items() if saved.lora}
         numbered = filter(None, (re.fullmatch(r"(.*?\.)(\d+)(\..*)", x) for x in adapted))
         after = {f"{x[1]}{int(x[2]) + 1}{x[3]}" for x in numbered} - self._modules.keys()

@@ -13,7 +13,10 @@ from glulam.layers.adapting import Edit, Edits, resize_
 
 
 class Vocabulary:
-    """Gives the two a weight each, of the adapter's size. `saved` is what that has, by layer."""
+    """Unties the embedding and the head if the adapter touches either, and gives them its size.
+
+    `saved` has the adapter's tensors, by layer.
+    """
 
     def __init__(self, model: Any, saved: dict[Any, Saved]) -> None:
         self._config, self._head = model.config, model.lm_head
@@ -53,7 +56,10 @@ class Vocabulary:
             tokens[head] = tokens.get(head) or tokens.get(embedding, [])
 
     def tie_if_alike(self, edits: Edits) -> None:
-        """The edits decide, and not the weights, so that all the ranks agree."""
+        """Tie the two again if they got the same edits.
+
+        The edits are compared, and not the weights, so that all the ranks decide alike.
+        """
         ours, theirs = (edits.get(x, []) for x in (self._embedding, self._head))
         if len(ours) == len(theirs) and all(map(_alike, ours, theirs)):
             if self._shared and not self._head.scheme:
