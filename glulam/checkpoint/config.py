@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from glulam.errors import CheckpointError, GlulamError
+from glulam.models.config import MOST_LAYERS as MOST_LAYERS
 
 Config: TypeAlias = dict[str, Any]
 
 MOST_BYTES, MOST_DEPTH = 256 << 20, 64
-MOST_LAYERS, MOST_RANKS, MOST_CHANNELS = 100_000, 4096, 1 << 24
+MOST_RANKS, MOST_CHANNELS = 4096, 1 << 24
 
 
 def parse_json(name: str, text: bytes, nulls: bool = False) -> Config:
@@ -38,7 +39,7 @@ def parse_json(name: str, text: bytes, nulls: bool = False) -> Config:
 
 
 def _set_keys(config: Config) -> Config:
-    """transformers takes a null `norm_topk_prob` for false, also where its default is true."""
+    """The keys that are not null. A null `norm_topk_prob` is false, as it is to transformers."""
     unset = {"norm_topk_prob": False} if "norm_topk_prob" in config else {}
     return unset | {key: value for key, value in config.items() if value is not None}
 
@@ -88,8 +89,9 @@ def as_size(name: str, size: Any, most: int, kind: type[GlulamError] = Checkpoin
 
 def refuse_others(config: Config, fixed: Config) -> None:
     """Refuse a key of `fixed` that has another value than the one that we implement."""
-    for key in (key for key, value in fixed.items() if config.get(key) not in (None, value)):
-        raise CheckpointError(f"{key} is {config[key]!r:.80}, which glulam does not implement")
+    for key, value in fixed.items():
+        if config.get(key) not in (None, value):
+            raise CheckpointError(f"{key} is {config[key]!r:.80}, which glulam does not implement")
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from glulam.models.llama import LLaMAConfig, LLaMADecoderLayer
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4}
-_NULL_IS_NONE = (
+NULL_IS_NONE = (
     "attn_logit_softcapping",
     "eos_token_id",
     "final_logit_softcapping",
@@ -59,18 +59,22 @@ def settings_of(config: Config) -> Config:
         raise CheckpointError(f"text_config is not that of a {config['model_type']} model")
     keys = {key: decoder.keys.get(key, key) for key in (*SIZES, "rms_norm_eps")}
     sizes = {keys[key]: size for key, size in zip(SIZES, decoder.sizes, strict=True) if size}
-    nulls = (config.get("text_config") or config).keys() & _NULL_IS_NONE
+    nulls = (config.get("text_config") or config).keys() & NULL_IS_NONE
     defaults = {k: v for k, v in (_DEFAULTS | sizes | decoder.defaults).items() if k not in nulls}
     settings = defaults | given | {own: given[key] for key, own in keys.items() if key in given}
-    for key in (key for key in SIZES if keys[key] in settings):
-        most = MOST_LAYERS if key == "num_hidden_layers" else MOST_CHANNELS
-        settings[key] = size_in(settings, keys[key], most)
+    for key in SIZES:
+        if keys[key] in settings:
+            most = MOST_LAYERS if key == "num_hidden_layers" else MOST_CHANNELS
+            settings[key] = size_in(settings, keys[key], most)
     settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
     return settings | {"rms_norm_eps": number_in(settings, keys["rms_norm_eps"])}
 
 
 def llama_config(settings: Config, dtype: torch.dtype) -> LLaMAConfig:
-    """The config for what `settings_of` gave. Each kind of layer has been made once, as a trial."""
+    """The config for what `settings_of` gave.
+
+    One layer of each kind is made on the meta device, so that a bad option is refused here.
+    """
     decoder, family = decoder_of(settings), FAMILIES[settings["model_type"]]
     with describing("model"):
         options = decoder.options(settings | {"dtype": dtype})
@@ -127,13 +131,16 @@ def _layer_types(decoder: Decoder, settings: Config) -> list[str]:
     kinds, known = settings["layer_types"], (_FULL, _SLIDING) if slides else (_FULL,)
     if not isinstance(kinds, list) or len(kinds) != count:
         raise CheckpointError(f"layer_types must list {count} layers, not be {kinds!r:.80}")
-    for kind in (kind for kind in kinds if kind not in known):
-        raise CheckpointError(f"layer_types has {kind!r:.80}; this family has {', '.join(known)}")
+    for kind in kinds:
+        if kind not in known:
+            raise CheckpointError(
+                f"layer_types has {kind!r:.80}; this family has {', '.join(known)}"
+            )
     return kinds
 
 
 def _rope_parameters(decoder: Decoder, settings: Config, kind: str) -> Config:
-    """Those of one kind of layer, from transformers 5's one key or the several that it replaced."""
+    """One kind of layer's rotary settings, from `rope_parameters` or from the older keys."""
     old, new = section(settings, "rope_scaling"), section(settings, "rope_parameters")
     shared = {
         key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings

@@ -33,8 +33,10 @@ _SPELLINGS = {
 }
 """The names of our layers in checkpoints. Where there are two, the activated half is first."""
 
-_CORRECTION = "e_score_correction_bias"
-_FUSED_NAMES = {"fc": "gate_up_proj", "proj": "down_proj"}
+CORRECTION = "e_score_correction_bias"
+FUSED_NAMES = {"fc": "gate_up_proj", "proj": "down_proj"}
+"""The parameters in which transformers holds all the experts, in its order."""
+
 _FUSED = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
 _LEAVES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 
@@ -51,13 +53,13 @@ def has_experts(block: str, names: Iterable[str]) -> bool:
     return any(name.startswith(starts) for name in names)
 
 
-def beside(block: str) -> str:
+def shared_mlp_of(block: str) -> str:
     """The path of Granite's shared expert, which lies outside its block."""
     return f"{block.rpartition('.')[0]}.shared_mlp"
 
 
 def names_in(block: str, names: Iterable[str]) -> list[str]:
-    starts = f"{block}.", f"{beside(block)}."
+    starts = f"{block}.", f"{shared_mlp_of(block)}."
     return [name for name in names if name.startswith(starts)]
 
 
@@ -108,7 +110,7 @@ class ExpertTensors:
         block, (owner, _, leaf) = self._block, ours.rpartition(".")
         homes = [f"{block}.experts.0", f"{block}.experts", block]
         if owner:
-            homes = [f"{block}.shared_expert", f"{block}.shared_experts", beside(block)]
+            homes = [f"{block}.shared_expert", f"{block}.shared_experts", shared_mlp_of(block)]
         elif leaf not in ("fc", "proj"):
             homes = [block]
         spellings = itertools.product(homes, _SPELLINGS[leaf])
@@ -124,8 +126,8 @@ class ExpertTensors:
                 claimed[ours] = self._router(layer, paths[0])
                 continue
             names = Linears(self._layers.get(paths[0], {}), self._quantization).names(paths[0])
-            if ours in _FUSED_NAMES:
-                tensors, scheme = self._experts(layer, paths, _FUSED_NAMES[ours])
+            if ours in FUSED_NAMES:
+                tensors, scheme = self._experts(layer, paths, FUSED_NAMES[ours])
             else:
                 tensors, scheme = stack(*self._parts(layer, paths, self._take(paths)))
             with torch.device("meta"):
@@ -138,11 +140,14 @@ class ExpertTensors:
         return {name: x for path in paths for name, x in self._layers.pop(path, {}).items()}
 
     def _refuse(self, unclaimed: dict[str, Stored]) -> None:
-        """transformers saves empty tensors for a shared expert that has no width."""
+        """Refuse these, except empty ones: transformers saves those for a missing shared expert."""
         refuse_unclaimed([x.name for x in unclaimed.values() if all(x.shape)], self._block)
 
     def _linears(self, stored: dict[str, Stored], paths: Sequence[str]) -> Linears:
-        """Quantizers pass over routers and fused experts, and their configs do not say so."""
+        """These tensors as linears. Floats with no scale are unquantized, whatever the config says.
+
+        Quantizers skip routers and fused experts without listing them as ignored.
+        """
         linears = Linears(stored, self._quantization)
         floats = all(x.dtype in FLOATS for x in stored.values())
         if floats and not any(map(linears.has_scale, paths)):
@@ -155,7 +160,7 @@ class ExpertTensors:
         unclaimed |= linears.tensors
         if scheme := linears.find(path, False, unclaimed):
             raise CheckpointError(f"{path} is in {scheme.name}, and a router must be in floats")
-        corrections = [f"{home}.{_CORRECTION}" for home in homes]
+        corrections = [f"{home}.{CORRECTION}" for home in homes]
         correction = next(filter(unclaimed.__contains__, corrections), corrections[0])
         names = linears.names(path) | {"correction_bias": correction}
         tensors = claim(router, names, unclaimed)
@@ -173,8 +178,9 @@ class ExpertTensors:
     def _experts(
         self, layer: ExpertLinear, paths: list[str], fused_name: str
     ) -> tuple[dict[str, Any], Scheme | None]:
-        """Every expert is checked, so that the ranks agree on a refusal.
+        """One linear of all the experts: its tensors, read an expert at a time, and its scheme.
 
+        Other ranks' experts are checked too, so that all the ranks agree on a refusal.
         Where transformers saves quantized weights under their old names, the scales stay fused.
         """
         numbers, is_apart = range(layer.num_experts), _of(paths[0], "*") != paths[0]
@@ -190,11 +196,12 @@ class ExpertTensors:
                         self._refuse({name: tensor})
             experts.append(self._parts(layer, own, stored, self._transposed and not is_apart))
         kinds = [(scheme, scheme and parts[0]["weight"].dtype) for parts, scheme in experts]
-        for expert in (expert for expert in numbers if kinds[expert] != kinds[0]):
-            raise CheckpointError(
-                f"the experts of {self._block} need one scheme, but {_of(paths[0], expert)} is "
-                "not stored as the first is"
-            )
+        for expert in numbers:
+            if kinds[expert] != kinds[0]:
+                raise CheckpointError(
+                    f"the experts of {self._block} need one scheme, but {_of(paths[0], expert)} is "
+                    "not stored as the first is"
+                )
 
         def read(expert: int) -> dict[str, Any]:
             tensors, _ = stack(*experts[expert], merging=False)
@@ -206,6 +213,7 @@ class ExpertTensors:
 
 
 def _of(name: str, expert: int | str) -> str:
+    """A name of the first expert's, as that of another."""
     return name.replace(".experts.0.", f".experts.{expert}.")
 
 

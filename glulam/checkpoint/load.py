@@ -16,7 +16,7 @@ from glulam.checkpoint.huggingface_model import read_files
 from glulam.checkpoint.in_memory import mlps_in, read_module
 from glulam.checkpoint.peft.adapter import Adapter
 from glulam.checkpoint.tensorrt_llm import TensorRTLLMCheckpoint
-from glulam.checkpoint.tensorrt_llm_model import Reader, read_decoder
+from glulam.checkpoint.tensorrt_llm_model import TensorRTLLMReader, read_decoder
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, CheckpointError, whole_number
 from glulam.layers.arguments import refuse
@@ -50,7 +50,7 @@ def load_model(
     if adapter is None:
         return _read(model, kept, mapping, revision)
     found = Adapter(adapter)
-    later = mapping if found.config.use_dora else None  # whose norms need whole rows
+    later = mapping if found.config.use_dora else None  # DoRA needs whole rows, so divide after it
     loaded = _read(model, kept, None if later else mapping, revision)
     found.apply_(loaded)
     if later:
@@ -95,7 +95,9 @@ def read_as(
     with reading(ckpt_dir) as files:
         if not _is_tensorrt_llm(settings := files.config(nulls=True)):
             raise CheckpointError("this is a Hugging Face checkpoint; read it with load_model")
-        reader = Reader(files, settings, cls, rank, config.mapping.tp_size if config else None)
+        reader = TensorRTLLMReader(
+            files, settings, cls, rank, config.mapping.tp_size if config else None
+        )
         config = copy.copy(config) if config else reader.config()
         config.set_rank(rank)
         return reader.read(config)
@@ -131,6 +133,7 @@ def _refuse_revision(revision: str | None) -> None:
 
 
 def _checked(dtype: DTypeLike, mapping: Mapping | None) -> torch.dtype | None:
+    """Check both arguments, and give the dtype as torch's."""
     kept = None if dtype is None else as_float_dtype(dtype)
     if not isinstance(mapping, Mapping | None):
         raise ArgumentError(f"mapping must be a glulam.Mapping, not {mapping!r}")

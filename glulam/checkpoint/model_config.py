@@ -36,6 +36,7 @@ def model_config(model: PretrainedModel, mapping: Mapping) -> Config:
                 f"tokenizer_files has {name!r}; it takes the bytes of {', '.join(TOKENIZER_FILES)}"
             )
     config = copy.copy(model.config)
+    vars(config).pop("producer", None)  # a config that was read from a file has that file's
     config.quantization = model._quantization()
     _refuse_differences(model, config.to_dict())
     if mapping.tp_size != config.mapping.tp_size:
@@ -87,9 +88,10 @@ def _differences(model: torch.nn.Module, fresh: torch.nn.Module) -> Iterator[str
         yield f"{path} has or shares other weights than the config says"
     for path, layer in model.named_modules():
         mine, made = _settings(layer), _settings(fresh.get_submodule(path))
-        for key in (key for key in mine if mine[key] != made.get(key, mine[key])):
-            name = f"{path}.{key}".lstrip(".")
-            yield f"{name} is {mine[key]}, where the config makes {made[key]}"
+        for key in mine:
+            if mine[key] != made.get(key, mine[key]):
+                name = f"{path}.{key}".lstrip(".")
+                yield f"{name} is {mine[key]}, where the config makes {made[key]}"
 
 
 def _settings(layer: torch.nn.Module) -> Config:

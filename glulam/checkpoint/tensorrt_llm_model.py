@@ -70,7 +70,7 @@ _FIXED: Config = {
 
 
 def class_name(cls: type) -> str:
-    """As a checkpoint records it. Ours has no module, which may change."""
+    """The name in a checkpoint. Our own class goes without its module, which may move."""
     return cls.__name__ if cls is LLaMAForCausalLM else f"{cls.__module__}.{cls.__qualname__}"
 
 
@@ -100,20 +100,20 @@ def read_decoder(
     settings = files.config(nulls=True)
     refuse_other_classes(settings)
     mapping = mapping or Mapping()
-    reader = Reader(files, settings, LLaMAForCausalLM, mapping.tp_rank, mapping.tp_size)
+    reader = TensorRTLLMReader(files, settings, LLaMAForCausalLM, mapping.tp_rank, mapping.tp_size)
     config = reader.config()
     config.mapping, config.dtype = mapping, dtype_name(dtype) if dtype else config.dtype
     config.use_parallel_embedding, config.embedding_sharding_dim = mapping.has_tp(), 0
     return reader.read(config)
 
 
-class Reader:
-    """Reads the files as a `cls`. `rank` of `tp_size` opens only its own, if it has one."""
+class TensorRTLLMReader:
+    """Reads the files as a `cls`. At the files' own TP size, `rank` opens only its own file."""
 
     def __init__(
         self, files: Files, settings: Config, cls: Any, rank: int, tp_size: int | None = None
     ) -> None:
-        """`settings` are the config with its nulls, which in our own are values."""
+        """`settings` are the config with its nulls, since in a config of ours null is a value."""
         self._files, self._cls = files, cls
         self._written, self._settings = settings, without_nulls(settings)
         if is_ours(self._settings) and not is_our_model(self._settings):
@@ -125,7 +125,7 @@ class Reader:
         self._claimed: dict[int, dict[str, dict[str, Stored]]] = {}
 
     def config(self) -> PretrainedConfig:
-        """The files' own, with their pipeline stages joined."""
+        """The config of the files, with their pipeline stages joined into one."""
         is_llama = issubclass(self._cls, LLaMAForCausalLM)
         settings = dict(self._written if self._ranks.is_ours else self._settings)
         settings.pop("producer", None)
@@ -134,8 +134,9 @@ class Reader:
             settings["quantization"] = self._upstream_quantization()
         if is_llama:  # before any time is spent on layers that are not there
             held = {int(x[1]) for x in map(_LAYER.match, self._tensors(self._home)) if x}
-            for index in (i for i in range(self._layers) if i not in held):
-                raise CheckpointError(f"the tensors of layer {index} are missing")
+            for index in range(self._layers):
+                if index not in held:
+                    raise CheckpointError(f"the tensors of layer {index} are missing")
         with describing("model"):
             config = self._cls.config_class.from_dict(settings)
         config.mapping = self._ranks.mapping(self._home)
@@ -160,7 +161,10 @@ class Reader:
         return settings
 
     def _upstream_quantization(self) -> Config:
-        """Our cache is in floats, whatever theirs was. Their head is, unless it has scales."""
+        """The `QuantConfig` settings of a checkpoint that TensorRT-LLM wrote.
+
+        Its quantized cache is ignored, and its head is in floats unless that has scales.
+        """
         if not self._quantization.targets:
             return {}
         scaled = any(re.match(r"lm_head\..*scal", name) for name in self._tensors(self._home))
@@ -180,11 +184,8 @@ class Reader:
         """Those of one rank of every stage, with the layers numbered as the whole model's."""
         found = {}
         for stage in range(self._ranks.pp_size):
-            header, held = (
-                self._ranks.header(stage, rank),
-                self._ranks.layers_of(stage, self._layers),
-            )
-            for name, stored in header.items():
+            held = self._ranks.layers_of(stage, self._layers)
+            for name, stored in self._ranks.header(stage, rank).items():
                 if (match := _LAYER.match(name)) and self._ranks.pp_size > 1:
                     if int(match[1]) >= len(held):
                         refuse_unclaimed([name])
@@ -236,8 +237,9 @@ class Reader:
                     f"tp_size={self._ranks.tp_size}"
                 )
             fill(layer, held_by(0), names_of(path, layer))
-        for name in (name for name, x in model.state_dict().items() if x.is_meta):
-            raise CheckpointError(f"{name} can be loaded only at tp_size={self._ranks.tp_size}")
+        for name, x in model.state_dict().items():
+            if x.is_meta:
+                raise CheckpointError(f"{name} can be loaded only at tp_size={self._ranks.tp_size}")
         model.tokenizer_files = text.tokenizer_files(self._files)
         return model.eval()
 

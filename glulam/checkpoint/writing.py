@@ -16,7 +16,7 @@ from glulam.checkpoint.config import Config, parse_json, without_nulls
 from glulam.checkpoint.files import CONFIG, Files
 from glulam.checkpoint.ranks import PRODUCER, names_of, rank_file
 from glulam.checkpoint.tensorrt_llm import EXPERTS, OPTIONS, TensorRTLLMCheckpoint, block_of
-from glulam.checkpoint.tensorrt_llm_model import Reader
+from glulam.checkpoint.tensorrt_llm_model import TensorRTLLMReader
 from glulam.dtypes import dtype_name
 from glulam.errors import ArgumentError, CheckpointError, require
 from glulam.layers.moe import Block
@@ -43,7 +43,7 @@ def write_rank(stage: Path, rank: int, part: Part, config: Config) -> None:
     try:
         files, settings = Files(stage), parse_json(CONFIG, encoded(config), nulls=True)
         if isinstance(part, PretrainedModel):
-            reader = Reader(files, settings, type(part), rank)
+            reader = TensorRTLLMReader(files, settings, type(part), rank)
             reader.claimed(reader.as_saved(reader.config()), rank)
         else:
             written = TensorRTLLMCheckpoint(files, without_nulls(settings))
@@ -131,11 +131,12 @@ def _shared(settings: dict[int, Config]) -> Config:
     """The settings that all of these layers have."""
     first = min(settings, default=0)
     for layer, own in settings.items():
-        for key in (key for key in own if own[key] != settings[first][key]):
-            raise ArgumentError(
-                f"a checkpoint has one {key}, but layer {first} has {settings[first][key]} and "
-                f"layer {layer} has {own[key]}; save them apart"
-            )
+        for key in own:
+            if own[key] != settings[first][key]:
+                raise ArgumentError(
+                    f"a checkpoint has one {key}, but layer {first} has {settings[first][key]} and "
+                    f"layer {layer} has {own[key]}; save them apart"
+                )
     return settings.get(first, {})
 
 

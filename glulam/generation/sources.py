@@ -22,16 +22,14 @@ from glulam.distributed import mpi
 from glulam.dtypes import DTypeLike, as_float_dtype
 from glulam.errors import ArgumentError, ParallelError
 from glulam.generation.text import needed
-from glulam.hf.texts import calibration_text
+from glulam.hf.texts import CALIBRATION_TOKENS, WINDOW, calibration_text
 from glulam.mapping import Mapping
-from glulam.quantization.schemes import SchemeLike, as_scheme
+from glulam.quantization.schemes import SchemeLike
 from glulam.runtime import Engine, load_engine
 from glulam.runtime.decoder import DecoderEngine
 from glulam.runtime.storage.folder import is_engine
-from glulam.transforms.quantize import quantize_model
+from glulam.transforms.quantize import chosen_scheme, needs_quantizing, quantize_model
 from glulam.transforms.shard import shard
-
-_CALIBRATION_TOKENS, _CALIBRATION_ROW = 2048, 512
 
 
 def built(source: Any) -> DecoderEngine | None:
@@ -65,7 +63,7 @@ def loaded(
     revision: str | None,
     adapter: Location | None = None,
 ) -> Any:
-    """A rank's part of a checkpoint, of transformers' model, or of one of ours, which is kept."""
+    """A rank's part of a checkpoint or of a model in memory. That model is never changed."""
     if not decoders.is_decoder(source):
         return load_model(source, dtype, mapping, revision=revision, adapter=adapter)
     if revision is not None:
@@ -84,16 +82,16 @@ def _cast(model: Any, dtype: DTypeLike) -> Any:
 
 def quantized(model: Any, scheme: SchemeLike, tokenizer: Callable[[], Any]) -> Any:
     """A static scheme is calibrated on a text. A model that is in `scheme` stays as it is."""
-    chosen, present = as_scheme(scheme), model.config.quantization.scheme
-    if chosen is None or chosen.name == (present and present.name):
+    present = model.config.quantization.scheme
+    if not needs_quantizing(present, scheme):
         return model
-    batches = None
+    chosen, batches = chosen_scheme(scheme), None
     if chosen.static and not present:
         purpose = f"calibrating {chosen.name} on a text, in place of quantize_model,"
         ids = needed(tokenizer(), purpose).encode(calibration_text().content, verbose=False)
-        row = min(_CALIBRATION_ROW, model.config.max_position_embeddings or _CALIBRATION_ROW)
+        row = min(WINDOW, model.config.max_position_embeddings or WINDOW)
         device = next(model.parameters()).device
-        batches = torch.tensor([ids[:_CALIBRATION_TOKENS]], device=device).split(row, 1)
+        batches = torch.tensor([ids[:CALIBRATION_TOKENS]], device=device).split(row, 1)
     return quantize_model(model, chosen, batches, report=False)
 
 

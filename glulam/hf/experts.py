@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from glulam.checkpoint.huggingface_experts import ExpertTensors, beside, read_experts
+from glulam.checkpoint.huggingface_experts import ExpertTensors, read_experts, shared_mlp_of
 from glulam.checkpoint.in_memory import linears_of
 from glulam.dtypes import FLOATS
 from glulam.errors import ArgumentError, CheckpointError
@@ -27,9 +27,9 @@ class HostExperts(HostMLP):
 
     @property
     def _owners(self) -> list[str]:
-        layer, _, name = beside(self.path).rpartition(".")
+        layer, _, name = shared_mlp_of(self.path).rpartition(".")
         has_it = getattr(self.model.get_submodule(layer), name, None) is not None
-        return [self.path, *[beside(self.path)] * has_it]
+        return [self.path, *[shared_mlp_of(self.path)] * has_it]
 
     @property
     def modules(self) -> dict[str, torch.nn.Module]:
@@ -80,8 +80,9 @@ class HostExperts(HostMLP):
                 raise CheckpointError(f"{path} has a hook, which would no longer run; remove it")
         with evaluating(self.model.get_submodule(self.path.rpartition(".")[0])):
             moe = self.layer()
-            weight = moe.fc.weight[0]  # near 0, all activations look alike
+            weight = moe.fc.weight[0]
             x = random_tokens(weight, moe.hidden_size)
+            # Scale fc's results to about 1, since near 0 all activations look alike.
             x = (x / (x @ weight.float().T).std().clamp(min=1e-3)).to(moe.dtype)
             errors = sorted(map(relative_error, moe(x), self(x)))
         error = errors[len(errors) // 4]  # at a near tie, a 16-bit router may choose otherwise
@@ -115,7 +116,7 @@ class AcceleratedExperts(AcceleratedMLP):
         for path, module in host.modules.items():
             for parameter in module.parameters(recurse=False):
                 parameter.__class__ = Retired
-            if path == beside(host.path):
+            if path == shared_mlp_of(host.path):
                 layer, _, name = path.rpartition(".")
                 setattr(host.model.get_submodule(layer), name, None)
         self._modules.clear()

@@ -57,7 +57,7 @@ _OUR_NAMES = {
     "rope_theta": "rotary_base",
     "sliding_window": "layer_options",
 }
-"""A config keeps any keyword as an attribute, so these would silently change nothing."""
+"""transformers' names for our options. They are refused, or they would be kept and never read."""
 
 
 class LLaMAConfig(PretrainedConfig):
@@ -100,8 +100,11 @@ class LLaMAConfig(PretrainedConfig):
             **others,
         )
         refuse("dense MLP beside the experts", residual_mlp=residual_mlp)
-        for name in (name for name in _OUR_NAMES if others.get(name) is not None):
-            raise ArgumentError(f"{name} is transformers' name; give {_OUR_NAMES[name]} instead")
+        for name in _OUR_NAMES:
+            if others.get(name) is not None:
+                raise ArgumentError(
+                    f"{name} is transformers' name; give {_OUR_NAMES[name]} instead"
+                )
         experts = _settings("moe", moe.to_dict() if moe and hasattr(moe, "to_dict") else moe)
         self.moe = MoeConfig.from_dict(experts) if experts.get("num_experts") else MoeConfig()
         self.moe_options, self.mlp_only_layers = moe_options, mlp_only_layers
@@ -152,8 +155,9 @@ class LLaMAConfig(PretrainedConfig):
 def _settings(name: str, given: Any, known: abc.Collection[str] = ()) -> abc.Mapping[str, Any]:
     if not isinstance(given, abc.Mapping | None):
         raise ArgumentError(f"{name} must map names to values, not be {given!r:.80}")
-    for key in (key for key in given or () if known and key not in known):
-        raise ArgumentError(f"{name} has {key!r}; it takes {', '.join(known)}")
+    for key in given or ():
+        if known and key not in known:
+            raise ArgumentError(f"{name} has {key!r}; it takes {', '.join(known)}")
     return given or {}
 
 
@@ -177,7 +181,8 @@ def _norm(config: LLaMAConfig, size: int) -> Module:
 
 def _attention(config: LLaMAConfig, layer_idx: int) -> Attention:
     sizes = config.hidden_size, config.num_attention_heads, config.num_key_value_heads
-    turned = config.rotary_embedding_dim or config.head_size
+    # The layer rounds percentage x head_size down; the quarter keeps that from losing a channel.
+    turned = (config.rotary_embedding_dim or config.head_size) + 0.25
     options: dict[str, Any] = {
         "max_position_embeddings": config.max_position_embeddings,
         "attention_head_size": config.head_size,
@@ -187,7 +192,7 @@ def _attention(config: LLaMAConfig, layer_idx: int) -> Attention:
         "position_embedding_type": config.position_embedding_type,
         "rotary_embedding_base": config.rotary_base,
         "rotary_embedding_scaling": config.rotary_scaling,
-        "rotary_embedding_percentage": (turned + 0.25) / config.head_size,  # it is rounded down
+        "rotary_embedding_percentage": turned / config.head_size,
         "sinks": config.attention_sinks,
     }
     options |= config.layer_options[layer_idx] if config.layer_options else {}
@@ -305,9 +310,16 @@ class LLaMAForCausalLM(DecoderModelForCausalLM):
         """`load_model`, and then `quantize_model` if `quant_config` names a scheme."""
         refuse_unknown(unknown)
         dtype, quantization = None if dtype == "auto" else dtype, quant_config or QuantConfig()
-        if not quantization.scheme:
-            return checkpoints().load_model(hf_model_or_dir, dtype, mapping)
-        model = checkpoints().load_model(hf_model_or_dir, dtype)
-        left = [x for x in quantization.exclude_modules or () if "lm_head" not in x]
-        model = quantize_model(model, quantization.scheme, exclude=left)
-        return shard(model, mapping) if mapping else model
+        if quantization.scheme:
+            model = checkpoints().load_model(hf_model_or_dir, dtype)
+            left = [x for x in quantization.exclude_modules or () if "lm_head" not in x]
+            model = quantize_model(model, quantization.scheme, exclude=left)
+            model = shard(model, mapping) if mapping else model
+        else:
+            model = checkpoints().load_model(hf_model_or_dir, dtype, mapping)
+        if type(model) is cls:
+            return model
+        own = cls(model.config).to(model.lm_head.weight.device)  # `cls` is a user's subclass
+        own.load(model.state_dict())
+        own.tokenizer_files = model.tokenizer_files
+        return own.eval()

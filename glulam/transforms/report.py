@@ -15,8 +15,12 @@ from glulam.quantization.schemes import Scheme
 
 T = TypeVar("T")
 
-WARN_ABOVE, WARN_ABOVE_AT_FOUR_BITS = 0.15, 0.3
 _RANDOM_TOKENS = 16
+
+
+def usual_error(scheme: Scheme) -> float:
+    """The relative error of a layer above which a user is warned."""
+    return 0.3 if scheme.is_packed else 0.15
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -35,8 +39,8 @@ def random_tokens(like: torch.Tensor, width: int) -> torch.Tensor:
 def layer_error(original: Any, quantized: Any, sample: torch.Tensor | None) -> float | None:
     """The relative error of a layer's output, on `sample` or else on random tokens.
 
-    It is that of the stock layer, since a subclass's own forward may take other arguments. A lone
-    shard has none if the scheme's blocks have moved its channels.
+    It calls `plain_forward`, since a subclass's own `forward` may take other arguments. It is None
+    for a rank's part whose channels have moved to fit the scheme's blocks.
     """
     if sample is None or len(sample) == 0:
         sample = random_tokens(next(original.parameters()), original.in_features)
@@ -52,7 +56,7 @@ class Report:
 
     def __init__(self, scheme: Scheme, calibrated: bool, show: bool | None) -> None:
         self._scheme, self._show = scheme.name, show
-        self._usual = WARN_ABOVE_AT_FOUR_BITS if scheme.is_packed else WARN_ABOVE
+        self._usual = usual_error(scheme)
         self._inputs = "calibration inputs" if calibrated else "random inputs"
         self._errors: dict[str, float] = {}
 
