@@ -22,10 +22,10 @@ HIDDEN, FFN, EXPERTS, TOP_K, FEW, MANY = 2048, 768, 128, 8, 4, 128
 def scratch(tokens, experts, top_k):
     """The most MiB that a first call holds. Later ones take theirs from a CUDA graph's pool."""
     block = make_experts(Case(FLOAT, FFN, HIDDEN, (tokens,), experts, top_k), torch.device("cuda"))
-    call = block.contenders(())["triton"][0]
+    call = block.engine()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    call(block.x)
+    call(block.x, block.routings[0])
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from glulam.layers import GatedMLP
 from glulam.quantization.schemes import SCHEMES
 from glulam.transforms.quantize import quantize_model
+
+Function: TypeAlias = Callable[..., torch.Tensor]
 
 FLOAT = "bfloat16"
 TOKENS = (1, 16, 128, 1024, 8192)
@@ -65,7 +68,7 @@ SUITES = {
         )
     ),
 }
-"""F=1792 is one rank of eight. docs/performance.md says how far "untuned" is a blind test."""
+"""F=1792 is one rank of eight. The model that ranks tiles was fitted on no "untuned" shape."""
 
 EXPERTS = tuple(
     Case(scheme, ffn, hidden, TOKENS, experts, top_k, skewed)
@@ -82,6 +85,7 @@ EXPERTS = tuple(
 class Block(NamedTuple):
     """A case's seeded layer in bfloat16 and in its scheme, and an input for its most tokens."""
 
+    case: Case
     exact: GatedMLP
     layer: GatedMLP
     x: torch.Tensor
@@ -92,22 +96,26 @@ class Block(NamedTuple):
         return (torch.nn.functional.silu(x.float() @ fc.T) * (x.float() @ gate.T)) @ proj.T
 
 
-def make_block(case: Case, device: torch.device) -> Block:
+def seeded_normal(device: torch.device) -> Function:
+    """It gives bfloat16 values of a shape, made on `device`, and the same ones in every process."""
     generator = torch.Generator(device).manual_seed(0)
 
-    def normal(rows: int, columns: int, deviation: float) -> torch.Tensor:
-        values = torch.empty(rows, columns, device=device, dtype=torch.bfloat16)
+    def normal(*shape: int, deviation: float = 1.0) -> torch.Tensor:
+        values = torch.empty(shape, device=device, dtype=torch.bfloat16)
         return values.normal_(std=deviation, generator=generator)
 
+    return normal
+
+
+def make_block(case: Case, device: torch.device) -> Block:
+    normal = seeded_normal(device)
     with torch.device("meta"):
         exact = GatedMLP(case.hidden, case.ffn, "silu", bias=False, dtype=FLOAT)
     for linear in exact.requires_grad_(False).named_linears().values():
-        linear.weight.value = normal(
-            linear.out_features, linear.in_features, linear.in_features**-0.5
-        )
-    x = normal(max(case.tokens), case.hidden, 1.0)
+        linear.weight.value = normal(*linear.weight.shape, deviation=linear.in_features**-0.5)
+    x = normal(max(case.tokens), case.hidden)
     layer = exact if case.scheme == FLOAT else quantize_model(exact, case.scheme, [x])
     if bits_of(case.scheme) == 4:  # whose rounding would hide any fault of the kernel's
         for name, linear in layer.named_linears().items():
             exact.named_linears()[name].weight.value = linear.dequantized()
-    return Block(exact, layer, x)
+    return Block(case, exact, layer, x)

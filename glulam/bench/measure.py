@@ -1,31 +1,29 @@
-"""Running the benchmark: each contender is checked, then all are timed in turns."""
+"""Timing an MLP or experts: each contender is checked, then all are timed in turns."""
 
 from __future__ import annotations
 
-import multiprocessing
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from glulam import logger
-from glulam.backends.choice import tensorrt_runs
-from glulam.bench.cases import FLOAT, Block, Case, bits_of, make_block
-from glulam.bench.experts import Experts, make_experts
-from glulam.bench.peers import peer_weights, peers_for
+from glulam.bench.cases import FLOAT, Block, Case, bits_of
+from glulam.bench.contenders import OURS, UNQUANTIZED, absence, contenders_in, functions_of
+from glulam.bench.experts import Experts
+from glulam.bench.rehearsal import Trial
 from glulam.bench.timing import Card, Replay, copies_past_l2, time_in_turns
-from glulam.builder import build
+from glulam.bench.workers import cause_of
 from glulam.errors import EngineError
-from glulam.runtime.engine import Engine
-from glulam.runtime.storage.plan import load_program, serialize
-
-OURS = ("triton", "tensorrt")
 
 _ERROR_LIMITS = {FLOAT: 0.01, "int8": 0.05, "int8_weight_only": 0.025}
 _FP8_ERROR_LIMIT = 0.08
+_PEERS_ALLOWANCE = 0.01
+"""A peer that rounds more often than we do is not wrong, and must not be lost for it."""
+
+_MANY_TOKENS = 512
+"""Above this a call reads every expert, so more than two routings would only take longer."""
 
 
 @dataclass(frozen=True)
@@ -48,95 +46,75 @@ class Cell:
         return Case(self.scheme, self.ffn, self.hidden, (), self.experts, self.top_k, self.skewed)
 
     @property
-    def best_peer(self) -> str:
-        return min((name for name in self.times if name not in OURS), key=self.times.__getitem__)
+    def best_peer(self) -> str | None:
+        peers = (name for name in self.times if name not in OURS)
+        return min(peers, key=lambda name: (name == UNQUANTIZED, self.times[name]), default=None)
 
     @property
-    def ratio(self) -> float:
+    def ratio(self) -> float | None:
         """The best peer's time over the Triton backend's."""
-        return self.times[self.best_peer] / self.times["triton"]
+        return self.times[self.best_peer] / self.times["triton"] if self.best_peer else None
 
 
-def _made(case: Case) -> Block | Experts:
-    return (make_experts if case.experts else make_block)(case, torch.device("cuda"))
+def measure(
+    block: Block | Experts,
+    card: Card,
+    skip: Collection[str],
+    fatal: Mapping[Trial, str],
+    note: Callable[[str], None],
+) -> Iterator[Cell]:
+    """Time a case at each token count. A peer that is absent, fails or is wrong gets a note."""
 
+    @contextmanager
+    def or_left_out(name: str, where: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if name in OURS:
+                raise
+            note(f"{name} is left out of {where}: {cause_of(name, error)}")
 
-def _contenders(
-    case: Case, block: Block | Experts, skip: Collection[str], copies: int
-) -> dict[str, list[Callable[[torch.Tensor], torch.Tensor]]]:
-    """For each contender, one function for each copy of the weights, or for each routing."""
-    if isinstance(block, Experts):
-        return block.contenders(skip)
-    found: dict[str, list[Callable[[torch.Tensor], torch.Tensor]]] = {}
-    dtypes = {parameter.dtype for parameter in block.layer.parameters()}
-    for backend in OURS:
-        if backend in skip or (backend == "tensorrt" and not tensorrt_runs(dtypes)):
-            continue
-        first = build(block.layer, max(case.tokens), backend)
-        found[backend] = [first, *(_another(first, block) for _ in range(copies - 1))]
-    weights = [peer_weights(case, block) for _ in range(copies)]
-    for name, peer in peers_for(case.scheme).items():
-        if name not in skip:
-            found[name] = [partial(lambda f, w, x: f(x, *w), peer, copy) for copy in weights]
-    return found
-
-
-def _another(engine: Engine, block: Block) -> Engine:
-    if engine.backend != "tensorrt":
-        return build(block.layer, engine.max_tokens, engine.backend)
-    program = engine._program
-    copy = load_program(serialize(program), program.description)
-    return Engine(copy, engine.mapping, signature=engine._signature)
-
-
-def _compile(skip: Collection[str], case: Case) -> None:
-    torch.set_num_threads(1)
-    torch._inductor.config.compile_threads = 1
-    block = _made(case)
-    for function, *_ in _contenders(case, block, {"tensorrt", *skip}, copies=1).values():
-        with torch.no_grad(), suppress(Exception):  # `measure` reports what does not run
-            function(block.x)
-    del block
-    torch.cuda.empty_cache()
-
-
-def warm_caches(cases: Sequence[Case], skip: Collection[str], workers: int) -> None:
-    """Compile every cell's kernels in other processes, into the caches on disk."""
-    cells = [replace(case, tokens=(tokens,)) for case in cases for tokens in case.tokens]
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(partial(_compile, skip), cells))
-
-
-def measure(case: Case, card: Card, skip: Collection[str] = ()) -> Iterator[Cell]:
-    """Time one case at each of its token counts. A peer that fails or is wrong is left out."""
-    block = _made(case)
-    contenders = _contenders(case, block, skip, copies_past_l2(case.weight_bytes))
-    wide = case.scheme in (FLOAT, "mxfp8") or case.scheme.endswith("weight_only")
-    rate = card.rate_16_bit if wide else card.rate_8_bit
+    case, contenders = block.case, {}
+    for name in contenders_in(case, skip):
+        deaths = [fatal.get(Trial.of(case, name, tokens)) for tokens in case.tokens]
+        if cause := absence(name, block):
+            note(f"{name} is left out: {cause}")
+        elif name not in OURS and (cause := next(filter(None, deaths), None)):
+            note(f"{name} is left out of {case}: {cause}")
+        else:
+            with or_left_out(name, str(case)):
+                contenders[name] = functions_of(name, block, copies_past_l2(case.weight_bytes))
     for tokens in case.tokens:
-        x = block.x[:tokens].clone()
+        x, first = block.x[:tokens].clone(), -2 if case.experts and tokens > _MANY_TOKENS else 0
         expected, replays, errors = block.reference(x), {}, {}
         for name, functions in contenders.items():
-            try:
-                replay = Replay([partial(function, x) for function in functions])
-                errors[name] = checked_error(case, replay.result, expected)
+            with or_left_out(name, f"{case} at {tokens} tokens"):
+                replay = Replay([partial(function, x) for function in functions[first:]])
+                allowance = _PEERS_ALLOWANCE * (name not in OURS)
+                errors[name] = checked_error(case, replay.result, expected, allowance)
                 replays[name] = replay
-            except Exception as error:
-                if name in OURS:
-                    raise
-                logger.warning("%s is left out of %s at %d tokens: %s", name, case, tokens, error)
-        read = case.weight_bytes * (block.experts_used(tokens) if isinstance(block, Experts) else 1)
-        floor = max(read / card.bandwidth, 2 * tokens * case.top_k * case.weight_count / rate)
-        times, routing = time_in_turns(replays), (case.experts, case.top_k, case.skewed)
+        times, floor = time_in_turns(replays, outclassed=5), _floor(block, tokens, card)
+        routing = case.experts, case.top_k, case.skewed
         yield Cell(case.scheme, case.hidden, case.ffn, tokens, floor, times, errors, *routing)
         del replays, replay
         torch.cuda.empty_cache()
 
 
-def checked_error(case: Case, result: torch.Tensor, expected: torch.Tensor) -> float:
+def _floor(block: Block | Experts, tokens: int, card: Card) -> float:
+    """The microseconds of reading the weights, or of the products."""
+    case = block.case
+    wide = case.scheme in (FLOAT, "mxfp8") or case.scheme.endswith("weight_only")
+    rate = card.rate_16_bit if wide else card.rate_8_bit
+    read = case.weight_bytes * (block.experts_used(tokens) if isinstance(block, Experts) else 1)
+    return max(read / card.bandwidth, 2 * tokens * case.top_k * case.weight_count / rate)
+
+
+def checked_error(
+    case: Case, result: torch.Tensor, expected: torch.Tensor, allowance: float = 0.0
+) -> float:
     """The relative error of a result, unless it is more than the scheme explains."""
     error = float((result - expected).norm() / expected.norm())
     scheme = case.scheme if bits_of(case.scheme) == 8 else FLOAT
-    if not error <= _ERROR_LIMITS.get(scheme, _FP8_ERROR_LIMIT):
+    if not error <= _ERROR_LIMITS.get(scheme, _FP8_ERROR_LIMIT) + allowance:
         raise EngineError(f"the result is wrong by {error:.3g} in {case}")
     return error

@@ -1,115 +1,129 @@
-"""A benchmark run as tables, as JSON and as a chart."""
+"""A run as tables: with every contender's time, or with only ours and the best peer's."""
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
-import json
 import statistics
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
-from glulam.bench.cases import Case
+from glulam.bench.cases import FLOAT
+from glulam.bench.decode.cases import Case as DecodeCase
+from glulam.bench.decode.contenders import PEER
 from glulam.bench.measure import Cell
-from glulam.bench.timing import Card
-from glulam.errors import require
+from glulam.bench.run import Run
 
-Table = tuple[list[str], list[list[str]]]
-
-
-@dataclass
-class Run:
-    """`versions` holds the GPU's name and those of the packages that took part."""
-
-    versions: dict[str, str]
-    card: Card
-    cells: list[Cell] = field(default_factory=list)
-
-    def to_json(self) -> dict[str, Any]:
-        cells = [asdict(cell) for cell in self.cells]
-        return {"versions": self.versions, "card": self.card._asdict(), "cells": cells}
-
-    @staticmethod
-    def from_json(data: Any) -> Run:
-        return Run(data["versions"], Card(**data["card"]), [Cell(**c) for c in data["cells"]])
-
-    def by_case(self) -> dict[Case, list[Cell]]:
-        cases: dict[Case, list[Cell]] = {}
-        for cell in self.cells:
-            cases.setdefault(cell.case, []).append(cell)
-        return cases
-
-    def facts(self) -> dict[str, str]:
-        return self.versions | card_facts(self.card)
-
-    def tables(self) -> Iterator[tuple[str, Table]]:
-        """For each case, a title and a row for each token count. Times are in microseconds."""
-        for case, cells in self.by_case().items():
-            names = list(dict.fromkeys(name for cell in cells for name in cell.times))
-            rows = [
-                [
-                    str(cell.tokens),
-                    *(f"{cell.times[name]:.1f}" if name in cell.times else "" for name in names),
-                    f"{cell.ratio:.2f}",
-                    f"{cell.floor / cell.times['triton']:.0%}",
-                    f"{cell.errors['triton'] / cell.errors[cell.best_peer]:.2f}",
-                ]
-                for cell in cells
-            ]
-            header = ["tokens", *names, "peer / ours", "of floor", "error / peer's"]
-            yield f"{case}: geometric mean {mean_ratio(cells):.2f}", (header, rows)
+K = TypeVar("K")
 
 
-def save_json(run: Any, path: Path | None) -> None:
-    """Called after each cell, so that a run that is cut short leaves its results."""
-    if path:
-        path.write_text(json.dumps(run.to_json(), indent=1) + "\n")
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
 
 
-@functools.cache
-def version_of(package: str) -> str:
-    with suppress(importlib.metadata.PackageNotFoundError):  # the search below is slow
-        return importlib.metadata.version(package)
-    if distributions := importlib.metadata.packages_distributions().get(package):
-        return importlib.metadata.version(distributions[0])
-    return str(getattr(sys.modules.get(package), "__version__", "unknown"))
+def facts_of(run: Run) -> dict[str, str]:
+    if not run.card:
+        return run.versions
+    bandwidth, wide, narrow = (rate / 1e6 for rate in run.card)
+    rates = f"{wide:.0f} TFLOP/s in bfloat16, {narrow:.0f} in 8 bits"
+    return run.versions | {"bandwidth": f"{bandwidth:.2f} TB/s", "matrix rate": rates}
 
 
-def card_facts(card: Card) -> dict[str, str]:
-    rates = (f"{rate / 1e6:.0f}" for rate in (card.rate_16_bit, card.rate_8_bit))
-    return {
-        "bandwidth": f"{card.bandwidth / 1e6:.2f} TB/s",
-        "matrix rate": "{} TFLOP/s in bfloat16, {} in 8 bits".format(*rates),
-    }
+def tables_of(run: Run, brief: bool = False) -> Iterator[Table]:
+    """Blocks are in microseconds, and decoding is in milliseconds."""
+    for case, cells in grouped(run.cells, lambda cell: cell.case).items():
+        title = f"{case}: geometric mean {mean_ratio(cells)}"
+        yield Table(title, *(_best_times if brief else _all_times)(cells))
+    if experts := grouped((cell for cell in run.cells if cell.experts), _scheme_and_routing):
+        rows = [
+            [*key, mean_ratio(cells, ".3f"), _lowest_ratio(cells)] for key, cells in experts.items()
+        ]
+        yield Table(
+            "Experts of all shapes", ["scheme", "routing", "geometric mean", "lowest"], rows
+        )
+    yield from _decoding(run)
+    failures = [f"{x.name} failed in {x.case}: {x.failure}" for x in run.results if x.failure]
+    if notes := run.notes + failures:
+        yield Table("Notes", ["who is missing, and why"], [[note] for note in notes])
 
 
-def mean_ratio(cells: list[Cell]) -> float:
-    return statistics.geometric_mean(cell.ratio for cell in cells)
+def grouped(cells: Iterable[Cell], key: Callable[[Cell], K]) -> dict[K, list[Cell]]:
+    groups: dict[K, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(key(cell), []).append(cell)
+    return groups
 
 
-def draw_chart(run: Run, path: Path) -> None:
-    """Bars of the best peer's time over ours, for the cases that have the first one's tokens."""
-    figure = require("matplotlib.figure", "the chart").Figure((9, 3.4), layout="constrained")
-    cases = run.by_case()
-    tokens = [cell.tokens for cell in next(iter(cases.values()))]
-    cases = {case: cells for case, cells in cases.items() if [c.tokens for c in cells] == tokens}
-    axes, width = figure.subplots(), 0.85 / len(tokens)
-    colours = require("matplotlib", "the chart").colormaps["Blues"]
-    for index, count in enumerate(tokens):
-        places = [place + (index + 0.5) * width - 0.425 for place in range(len(cases))]
-        ratios = [cells[index].ratio for cells in cases.values()]
-        colour = colours(0.35 + 0.6 * index / len(tokens))
-        axes.bar(places, ratios, width, label=f"{count} token{'s' * (count > 1)}", color=colour)
-    axes.axhline(1, color="black", linewidth=0.8)
-    labels = [f"{case.scheme}\nF={case.ffn}\nmean {mean_ratio(c):.2f}" for case, c in cases.items()]
-    axes.set_xticks(range(len(cases)), labels)
-    axes.set_ylabel("best peer's time / glulam's")
-    subject = "Experts" if all(case.experts for case in cases) else "A gated MLP"
-    axes.set_title(f"{subject} on the Triton backend, {run.versions['GPU']}")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(tokens), frameon=False)
-    figure.savefig(path, dpi=110)
+def mean_ratio(cells: list[Cell], style: str = ".2f") -> str:
+    ratios = [cell.ratio for cell in cells if cell.ratio]
+    return format(statistics.geometric_mean(ratios), style) if ratios else "unknown"
+
+
+def _lowest_ratio(cells: list[Cell]) -> str:
+    return _shown(min((cell.ratio for cell in cells if cell.ratio), default=None), ".2f")
+
+
+def _scheme_and_routing(cell: Cell) -> tuple[str, str]:
+    return cell.scheme, "skewed" if cell.skewed else "uniform"
+
+
+def _shown(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def _over(above: float | None, below: float | None, style: str = ".2f") -> str:
+    return format(above / below, style) if above and below else ""
+
+
+def _all_times(cells: list[Cell]) -> tuple[list[str], list[list[str]]]:
+    names = list(dict.fromkeys(name for cell in cells for name in cell.times))
+    return ["tokens", *names, "peer / ours", "of floor", "error / peer's"], [
+        [
+            str(cell.tokens),
+            *(_shown(cell.times.get(name), ".1f") for name in names),
+            _shown(cell.ratio, ".2f"),
+            _over(cell.floor, cell.times["triton"], ".0%"),
+            _over(cell.errors["triton"], cell.errors.get(cell.best_peer or "")),
+        ]
+        for cell in cells
+    ]
+
+
+def _best_times(cells: list[Cell]) -> tuple[list[str], list[list[str]]]:
+    return ["tokens", "ours", "best peer", "its name", "peer / ours"], [
+        [
+            str(cell.tokens),
+            _shown(cell.times["triton"], ".1f"),
+            _shown(cell.times.get(cell.best_peer or ""), ".1f"),
+            cell.best_peer or "",
+            _shown(cell.ratio, ".2f"),
+        ]
+        for cell in cells
+    ]
+
+
+def _decoding(run: Run) -> Iterator[Table]:
+    """One for each model. A scheme is compared with the peer in bfloat16."""
+    times = {(x.case, x.name): x.milliseconds for x in run.results}
+    shown = {key: _shown(time, ".3f") or "failed" for key, time in times.items()}
+    names = list(dict.fromkeys([run.ours, *sorted(name for _, name in times)]))
+
+    def row(case: DecodeCase) -> list[str]:
+        ours, floor = times.get((case, run.ours)), case.floor(run.card) if run.card else None
+        greedy = case.kind == "top-p" and times.get((replace(case, kind="step"), run.ours))
+        return [
+            case.scheme,
+            case.work,
+            *(shown.get((case, name), "") for name in names),
+            _shown(floor, ".3f"),
+            _over(floor, ours, ".0%"),
+            _over(times.get((replace(case, scheme=FLOAT), PEER)), ours),
+            f"{ours / greedy - 1:+.1%}" if ours and greedy else "",
+        ]
+
+    header = ["scheme", "work", *names, "floor", "of floor", "peer / ours", "over greedy"]
+    cases = dict.fromkeys(case for case, _ in times)
+    for model in dict.fromkeys(case.model for case in cases):
+        rows = [row(case) for case in cases if case.model == model]
+        yield Table(f"{model}, in milliseconds", header, rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
 import time
@@ -60,11 +61,19 @@ class Replay:
         return start.elapsed_time(end) * 1000 / (self._replays * len(self._calls))
 
 
-def time_in_turns(replays: Mapping[K, Replay], rounds: int = 15) -> dict[K, float]:
-    """The median of each one's rounds. The order is shuffled, as one's heat slows the next."""
+def time_in_turns(
+    replays: Mapping[K, Replay], rounds: int = 15, outclassed: float = math.inf
+) -> dict[K, float]:
+    """The median of each one's rounds. The order is shuffled, as one's heat slows the next.
+
+    One that takes over `outclassed` times as long as the fastest has only three rounds.
+    """
     names, order = list(replays), random.Random(0)
     times: dict[K, list[float]] = {name: [] for name in names}
-    for _ in range(rounds):
+    for done in range(rounds):
+        if done == 3 and outclassed < math.inf:
+            fastest = min(map(min, times.values()))
+            names = [name for name in names if min(times[name]) <= outclassed * fastest]
         for name in order.sample(names, len(names)):
             times[name].append(replays[name].time())
     return {name: statistics.median(values) for name, values in times.items()}

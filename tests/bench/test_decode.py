@@ -11,7 +11,7 @@ from glulam.bench.decode import race
 from glulam.bench.decode.cases import CASES, MODELS, Case
 from glulam.bench.decode.contenders import PEER, contender
 from glulam.bench.decode.reference import checked_shortfall
-from glulam.bench.decode.report import DecodeRun
+from glulam.bench.run import Run
 from glulam.bench.timing import Card
 from glulam.cli import main
 from glulam.errors import EngineError
@@ -72,6 +72,7 @@ def test_waves_fit_the_card_and_ours_meets_the_peer():
     assert all(sum(job.peak_bytes for job in wave) <= room for wave in waves)
     assert [job.name for job in waves[0]].count(PEER) == 3
     assert [job.name for job in waves[1]][:2] == ["triton", PEER]
+    assert max(map(len, race.waves_of(jobs, room, workers=2))) == 2
 
 
 def test_a_saved_run_is_shown_with_its_ratios_and_failures(tmp_path, capsys):
@@ -84,7 +85,7 @@ def test_a_saved_run_is_shown_with_its_ratios_and_failures(tmp_path, capsys):
         race.Result(fp8, "triton", 3.0),
     ]
     saved = tmp_path / "run.json"
-    saved.write_text(json.dumps(DecodeRun({"GPU": "none"}, CARD, "triton", results).to_json()))
+    saved.write_text(json.dumps(Run({"GPU": "none"}, CARD, [], results).to_json()))
     assert main(["bench", "--show", str(saved)]) == 0
     shown = " ".join(capsys.readouterr().out.split())
     for row in ("5.000 failed 6.000 4.946 99% 1.20", "95% +4.0%", "88% 2.00", "it fell over"):
@@ -96,7 +97,7 @@ def test_a_saved_run_is_shown_with_its_ratios_and_failures(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--suite decode --suite main", "no other suite"),
+        ("--suite decode --ffn 8", "not for decode"),
         ("--suite decode --model 70b", "choose from"),
         ("--suite decode --model 1b --case long", "no case"),
         ("--model 1b", "for --suite decode"),
@@ -112,7 +113,7 @@ def test_one_that_fails_or_is_late_is_a_result_and_the_rest_go_on():
     failed, timed = race.race([case], ["no backend", "torch"], CPU, 200, print)
     assert "unknown backend" in failed.failure and (timed.name, timed.failure) == ("torch", None)
     (late,) = race.race([case], ["torch"], CPU, 0, print)
-    assert "not ready" in late.failure
+    assert "no answer in 0 s" in late.failure
 
 
 def test_a_whole_run(device, tmp_path, capsys, monkeypatch):

@@ -1,4 +1,4 @@
-"""The same block as its peers compute it: merged weights, and the vendor's matrix products."""
+"""The MLP as its peers compute it: merged weights, and the vendor's matrix products."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from glulam.bench.cases import FLOAT, Block, Case, bits_of
+from glulam.bench.cases import FLOAT, Block, Function, bits_of
 from glulam.dtypes import FP8
-from glulam.errors import installed
 from glulam.quantization.schemes import SCHEMES
 
 Tensor = torch.Tensor
@@ -24,12 +23,18 @@ class Weight(NamedTuple):
 
 
 Product: TypeAlias = Callable[[Tensor, Weight], Tensor]
-Peer: TypeAlias = Callable[[Tensor, Weight, Weight], Tensor]
 
 
-def peer_weights(case: Case, block: Block) -> tuple[Weight, Weight]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For each shape apart. All are kept, as later cases have the same shapes again."""
+    optimized = torch.compile(function, dynamic=False, fullgraph=True)
+    limits = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
+    return torch._dynamo.config.patch(limits)(optimized)
+
+
+def _weights(block: Block) -> tuple[Weight, Weight]:
     """A new copy of the merged weight and of `proj`'s, in any 8-bit scheme of the case."""
-    exact, weights = block.exact, []
+    case, exact, weights = block.case, block.exact, []
     merged = torch.cat([exact.fc.weight, exact.gate.weight])
     for values, layer in ((merged, block.layer.fc), (exact.proj.weight.data, block.layer.proj)):
         if bits_of(case.scheme) != 8:
@@ -98,7 +103,7 @@ _PRODUCTS: dict[str, Product] = {
 }
 
 
-def _gated(merged: Tensor) -> Tensor:
+def gated(merged: Tensor) -> Tensor:
     gate, linear = merged.chunk(2, -1)
     return torch.nn.functional.silu(gate) * linear
 
@@ -109,42 +114,30 @@ def _mlp(scheme: str, x: Tensor, merged: Weight, proj: Weight) -> Tensor:
     missing = {"int8": 32 - tokens if tokens <= 16 else 0, "fp8_block": -tokens % 4}.get(scheme)
     if missing:
         x = torch.nn.functional.pad(x, (0, 0, 0, missing))
-    return product(_gated(product(x, merged)), proj)[:tokens]
+    return product(gated(product(x, merged)), proj)[:tokens]
 
 
-def _liger() -> Peer:
+def in_torch(block: Block, compile: bool = False) -> Function:
+    """A 4-bit scheme runs in bfloat16."""
+    scheme = block.case.scheme if bits_of(block.case.scheme) == 8 else FLOAT
+    function, weights = compiled(_mlp) if compile else _mlp, _weights(block)
+    return lambda x: function(scheme, x, *weights)
+
+
+def liger(block: Block) -> Function:
     activation = importlib.import_module("liger_kernel.ops.swiglu").LigerSiLUMulFunction.apply
-
-    def mlp(x: Tensor, merged: Weight, proj: Weight) -> Tensor:
-        gate, linear = merged.codes.chunk(2)
-        return activation(x @ gate.T, x @ linear.T) @ proj.codes.T
-
-    return mlp
+    merged, proj = _weights(block)
+    gate, linear = merged.codes.chunk(2)
+    return lambda x: activation(x @ gate.T, x @ linear.T) @ proj.codes.T
 
 
-def _deep_gemm() -> Peer:
-    gemm = importlib.import_module("deep_gemm").fp8_gemm_nt
-    first = torch.compile(_in_blocks, dynamic=False, fullgraph=True)
-    second = torch.compile(lambda y: _in_blocks(_gated(y)), dynamic=False, fullgraph=True)
+def deep_gemm(block: Block) -> Function:
+    gemm, (merged, proj) = importlib.import_module("deep_gemm").fp8_gemm_nt, _weights(block)
+    first, second = compiled(_in_blocks), compiled(lambda y: _in_blocks(gated(y)))
 
     def product(x: tuple[Tensor, Tensor], w: Weight) -> Tensor:
         y = x[0].new_empty((len(x[0]), len(w.codes)), dtype=torch.bfloat16)
         gemm(x, (w.codes, w.scale), y)
         return y
 
-    return lambda x, merged, proj: product(second(product(first(x), merged)), proj)
-
-
-def peers_for(scheme: str) -> dict[str, Peer]:
-    """Every installed peer that has this scheme. Earlier compilations are forgotten."""
-    scheme = scheme if bits_of(scheme) == 8 else FLOAT
-    torch.compiler.reset()
-    peers: dict[str, Peer] = {
-        "eager": partial(_mlp, scheme),
-        "torch.compile": partial(torch.compile(_mlp, dynamic=False, fullgraph=True), scheme),
-    }
-    if scheme == FLOAT and installed("liger_kernel"):
-        peers["Liger"] = _liger()
-    if scheme == "fp8_block" and installed("deep_gemm"):
-        peers["DeepGEMM"] = _deep_gemm()
-    return peers
+    return lambda x: product(second(product(first(x), merged)), proj)

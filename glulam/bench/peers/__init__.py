@@ -1,0 +1,1 @@
+"""What others compute for the same blocks. A package is imported only when its peer is made."""
