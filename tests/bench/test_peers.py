@@ -68,3 +68,14 @@ def test_sglangs_kernels_are_imported_and_its_server_is_not(tmp_path):
         "print(*sglang_module('sglang.kernels.ops.kernel').facts())"
     )
     assert subprocess.check_output([sys.executable, "-c", program]) == b"real True False\n"
+
+
+def test_each_sorted_pair_gets_its_token_and_its_share():
+    from glulam.bench.peers.openai_experts import _look_up
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    pairs, shares = torch.randperm(21, device=device).int(), torch.rand(7, 3, device=device)
+    rows, in_order = pairs.new_zeros(32), shares.new_zeros(32)
+    _look_up[(2,)](pairs, shares, rows, in_order, 21, 3, 16)
+    assert rows.tolist() == (pairs // 3).tolist() + [0] * 11
+    assert in_order.tolist() == shares.flatten()[pairs].tolist() + [0] * 11
