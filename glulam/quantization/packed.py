@@ -93,9 +93,8 @@ class Packed(Format):
     def decode(self, codes: torch.Tensor, scale: torch.Tensor, *others: Any) -> torch.Tensor:
         """The float32 values. Of an odd number of columns, the result may have one too many."""
         parts = dict(zip(self.parts, (codes, scale, *others), strict=True))
-        values, scale = self.values(unpack(codes)), self.multipliers(scale)
-        if "global_scale" in parts:
-            scale = (torch.div if self.global_divides else torch.mul)(scale, parts["global_scale"])
+        values = self.values(unpack(codes))
+        scale = self.group_scales(scale, parts.get("global_scale"))
         if self.ordered:
             groups = parts["group_index"][0]
             values = values[:, : len(groups)]
@@ -107,6 +106,13 @@ class Packed(Format):
         if self.zero_points:
             blocks = blocks - (parts["zero_points"].float() - MIDDLE)[..., None]
         return blocks.mul_(scale[..., None]).flatten(1)[:, : values.shape[1]]
+
+    def group_scales(self, scale: torch.Tensor, global_scale: torch.Tensor | None) -> torch.Tensor:
+        """What each group's values are multiplied by, in float32."""
+        scale = self.multipliers(scale)
+        if global_scale is None:
+            return scale
+        return scale / global_scale if self.global_divides else scale * global_scale
 
     def values(self, codes: torch.Tensor) -> torch.Tensor:
         """What unpacked codes stand for, in float32, before any zero point or scale."""

@@ -192,14 +192,14 @@ def odd_layers(variant, dtype):
     return [in_variant(layer, variant) for layer in layers]
 
 
-def compare(backend, dtype, variant, mapping=None):
+def compare(backend, layers, mapping=None):
     """With the torch backend's result for the whole layer. The second call is a replayed one."""
-    for layer in odd_layers(variant, dtype):
+    for layer in layers:
         part = glulam.shard(layer, mapping) if mapping else layer
         run, exact = engine_for(part, backend, 128), glulam.build(layer, backend="torch")
         for tokens in (1, 1, 70) if GPU or backend == "torch" else (3,):
             x = torch.randn(tokens, layer.in_features).to(layer.dtype)
-            assert_close(run(x), exact(x), dtype=dtype)
+            assert_close(run(x), exact(x))
 
 
 MIXED_DTYPES = [("bfloat16" if GPU and n % 2 else "float16", x) for n, x in enumerate(VARIANTS)]
@@ -207,7 +207,9 @@ MIXED_DTYPES = [("bfloat16" if GPU and n % 2 else "float16", x) for n, x in enum
 
 @pytest.mark.parametrize(("backend", "dtype", "variant"), runs(*MIXED_DTYPES))
 def test_each_backend_gives_the_torch_backends_result(backend, dtype, variant):
-    compare(backend, dtype, variant)
+    """TensorRT fuses more of a layer that needs no padding."""
+    even = [in_variant(GatedMLP(256, 128, "silu", dtype=dtype), variant)] * (backend == "tensorrt")
+    compare(backend, [*odd_layers(variant, dtype), *even])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -219,17 +221,23 @@ def test_ranks_that_repack_differently_are_saved_as_one_engine(variant, tmp_path
         assert {file.name for file in folder.glob("*.engine")} == {"rank0.engine", "rank1.engine"}
 
 
-def compare_on_ranks(backend):
-    for dtype, variant in MIXED_DTYPES:
-        compare(backend, dtype, variant, my_mapping())
+def compare_on_ranks(backend, rows):
+    for dtype, variant in rows:
+        compare(backend, odd_layers(variant, dtype), my_mapping())
 
 
 @pytest.mark.mpi
 @pytest.mark.parametrize(
-    "backend", ["torch", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("triton", "tensorrt"))]
+    ("backend", "rows"),
+    [("torch", MIXED_DTYPES)]
+    + [
+        pytest.param(backend, MIXED_DTYPES[first::3], marks=pytest.mark.gpu)
+        for backend in ("triton", "tensorrt")
+        for first in range(3)
+    ],
 )
-def test_two_ranks_give_the_torch_backends_result(backend):
-    run_on_ranks(compare_on_ranks, 2, backend)
+def test_two_ranks_give_the_torch_backends_result(backend, rows):
+    run_on_ranks(compare_on_ranks, 2, backend, rows)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -9,6 +9,7 @@ import torch
 
 from glulam.backends.regrouping import Regrouping
 from glulam.backends.tensorrt.layers import ITensor
+from glulam.backends.tensorrt.quantized import UNIT
 from glulam.errors import EngineError
 from glulam.graph.node import Node
 from glulam.graph.passes.fold import fold
@@ -42,7 +43,7 @@ class PackedWeight:
         self._rows = unnamed(parts[0].shape)[-2]
 
     def times(self, x: ITensor) -> ITensor:
-        """[tokens, in] -> [tokens, out], in float32 if that takes more than one product."""
+        """[tokens, in] -> [tokens, out], in float32 if there are zero points."""
         add, depth = self._t.add, x.shape[-1]
         how, layout = add.trt.MatrixOperation, self._layout(depth)
         if self._dtype == torch.float16:
@@ -50,12 +51,9 @@ class PackedWeight:
         if layout.moves(depth):
             columns = self._of_the_order(layout, "columns", lambda own: own.clamp(min=0).int())
             x = add.output("add_gather", x, columns, 1)
-        y = add.output("add_matrix_multiply", x, how.NONE, self._widened(layout), how.TRANSPOSE)
+        y = add.output("add_matrix_multiply", x, how.NONE, self._widened(layout, x), how.TRANSPOSE)
         if y.shape[-1] > self._rows:
             y = add.narrow(y, 1, 0, self._rows)
-        if "global_scale" in self._parts:
-            rest = self._constant("global_scale", "rest", lambda _: self._global_scales()[1])
-            y = add.binary("PROD", add.cast(y, torch.float32), rest)
         if self._format.zero_points:
             y = add.binary("SUB", add.cast(y, torch.float32), self._offsets(x, layout, depth))
         return y
@@ -85,8 +83,8 @@ class PackedWeight:
         part = "group_index" if self._format.ordered else "codes"
         return self._constant(part, form, lambda _: convert(layout.columns))
 
-    def _widened(self, layout: Regrouping) -> ITensor:
-        """The weight in the layer's dtype, without zero points and the rest of a global scale."""
+    def _widened(self, layout: Regrouping, x: ITensor) -> ITensor:
+        """The weight in the layer's dtype, without zero points."""
         add, format, types = self._t.add, self._format, self._t.add.trt.DataType
 
         def tall(matrix: torch.Tensor) -> torch.Tensor:
@@ -96,28 +94,31 @@ class PackedWeight:
             return tall(layout.codes(packed)) ^ format.parts["codes"].padding
 
         def scales(scale: torch.Tensor) -> torch.Tensor:
-            return tall(layout.by_block(scale)).to(
-                self._dtype if format.is_integer else scale.dtype
-            )
+            scale = scale if format.exponent_scale else self._multipliers(scale).to(self._dtype)
+            return tall(layout.by_block(scale))
 
         scale = self._constant(
             "scale", "blocks", scales, types.E8M0 if format.exponent_scale else None
         )
-        if "global_scale" in self._parts:
-            unit = self._constant("global_scale", "unit", lambda _: self._global_scales()[0])
-            scale = add.dq(scale, unit, self._dtype)
         weight = self._constant(
             "codes", "blocks", codes, types.INT4 if format.is_integer else types.FP4
         )
-        return add.dq(weight, scale, self._dtype, 1)
+        values = add.dq(weight, scale, self._dtype, 1)
+        if format.is_integer and self._dtype == torch.float32:
+            # TensorRT-RTX 1.6 would fuse this with the product, and then find no kernel for that.
+            # A factor of 1 that it cannot know at the build keeps the two apart.
+            one = add.binary("DIV", add.late_unit(add.unary("ABS", x)), UNIT)
+            return add.binary("PROD", values, one)
+        return values
 
-    def _global_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """A power of two at which every weight is exact in 16 bits, and the rest for each row."""
-        scale = self._value("global_scale").flatten()
-        scale = 1 / scale if self._format.global_divides else scale
-        least = -14 if self._dtype == torch.float16 else -100
-        unit = scale.max().log2().floor().clamp(min=least).exp2()
-        return unit.to(self._dtype), scale / unit
+    def _multipliers(self, scale: torch.Tensor) -> torch.Tensor:
+        """The groups' scales, with any global one.
+
+        That cannot come after the product: TensorRT-RTX 1.6 gave wrong results for a 16-bit
+        product that was cast to float32 and multiplied by a constant.
+        """
+        overall = self._value("global_scale") if "global_scale" in self._parts else None
+        return self._format.group_scales(scale, overall)
 
     def _offsets(self, x: ITensor, layout: Regrouping, depth: int) -> ITensor:
         """x (w - z) is x w less the product of each block's sum of x with z. This is the latter."""
@@ -137,9 +138,7 @@ class PackedWeight:
 
     def _check_range(self) -> None:
         """TensorRT widens codes and scales to the layer's dtype. The other backends do not."""
-        largest = self._format.multipliers(self._value("scale")).abs().max()
-        if "global_scale" in self._parts:
-            largest = largest * self._global_scales()[0].float()
+        largest = self._multipliers(self._value("scale")).abs().max()
         if largest * (MIDDLE if self._format.is_integer else 6) > torch.finfo(torch.float16).max:
             raise EngineError(
                 f"{self._t.add.path}: the 4-bit weight has values that float16 cannot hold, to "
