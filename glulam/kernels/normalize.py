@@ -19,6 +19,7 @@ from glulam.kernels.operands import (
     dependence,
     gather,
     locate,
+    prefetch_tiles,
     read,
     span,
     write,
@@ -50,7 +51,10 @@ def _normalize(
 ):
     """BLOCK is the columns that share a scale which is found here; 0 for a static scale."""
     rows, start = locate(ROWS, COLUMNS)
+    if weights is not None and DEPENDENT is not None:
+        prefetch_tiles(weights, rows, start, height, width, COLUMNS)
     await_inputs(DEPENDENT)
+    factors = () if weights is None else read(weights, rows, start, height, width, None, COLUMNS)
     inside = span(rows, start, height, width, COLUMNS)[1]
     x = BEFORE(*read(inputs, rows, start, height, width, None, COLUMNS))
     if sums is not None:
@@ -58,10 +62,7 @@ def _normalize(
     x = tl.where(inside, x, 0.0)
     if CENTERED:
         x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / width, 0.0)
-    values = (x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps),)
-    if weights is not None:
-        values += read(weights, rows, start, height, width, None, COLUMNS)
-    y = AFTER(*values)
+    y = AFTER(x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps), *factors)
     if results is not None:
         write(results, y, rows, start, height, width)
     if job is not None:

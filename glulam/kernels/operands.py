@@ -205,6 +205,23 @@ def read(matrices, rows, start, height, width, LAYOUT: tl.constexpr, COLUMNS: tl
 
 
 @triton.jit
+def prefetch(addresses):
+    """Start these on their way to L2. That is safe even while the kernel ahead is writing them.
+
+    Weights pass through L2 and leave nothing else there, and a later miss would queue behind more.
+    """
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_tiles(matrices, rows, start, height, width, COLUMNS: tl.constexpr):
+    """The same for what `read` will take."""
+    columns = tl.minimum(start + 16 * tl.arange(0, COLUMNS // 16)[None, :], width - 1)
+    for index in tl.static_range(len(matrices)):
+        prefetch(_address(matrices[index], tl.minimum(rows, height - 1), columns))
+
+
+@triton.jit
 def write(out, x, rows, start, height, width):
     """Store a tile in a contiguous matrix."""
     columns, inside = span(rows, start, height, width, x.shape[1])

@@ -62,8 +62,9 @@ class Cache(NamedTuple):
 def _locate(cache, length, start_stride):
     """This program's keys, its values and its row's start, all moved into range."""
     row = tl.program_id(2)
-    slot = tl.minimum(tl.maximum(tl.load(cache.slots + row), 0), cache.slot_count - 1)
-    start = tl.load(cache.starts + row * start_stride)
+    slot = tl.load(cache.slots + row, cache_modifier=".cg")  # `_fetch` must leave no copy in L1
+    start = tl.load(cache.starts + row * start_stride, cache_modifier=".cg")
+    slot = tl.minimum(tl.maximum(slot, 0), cache.slot_count - 1)
     first = (slot.to(tl.int64) * 2 * cache.HEADS + tl.program_id(1)) * cache.positions
     keys = cache.data + first * cache.SIZE
     values = cache.data + (first + cache.HEADS * cache.positions) * cache.SIZE
@@ -93,16 +94,19 @@ def _turned(x, angles, cache, heads, tokens, length):
 
 
 @triton.jit
-def _keep(fresh, angles, cache, keys, values, start, tokens, length, wanted):
-    """Write the keys and values of `tokens` where that is `wanted`, and give them."""
-    channels = tl.arange(0, cache.PADDED)[None, :]
+def _fresh(fresh, angles, cache, tokens, length):
+    """The keys and values of `tokens`."""
     k = _turned(fresh[0], angles, cache, tl.program_id(1), tokens, length)
-    v = _turned(fresh[1], None, cache, tl.program_id(1), tokens, length)
-    at = (start + tokens).to(tl.int64) * cache.SIZE + channels
-    inside = wanted & (tokens < length) & (channels < cache.SIZE)
+    return k, _turned(fresh[1], None, cache, tl.program_id(1), tokens, length)
+
+
+@triton.jit
+def _keep(k, v, cache, keys, values, places, wanted):
+    """Write them to their `places` in the cache, where that is `wanted`."""
+    channels = tl.arange(0, cache.PADDED)[None, :]
+    at, inside = places.to(tl.int64) * cache.SIZE + channels, wanted & (channels < cache.SIZE)
     tl.store(keys + at, k, inside)
     tl.store(values + at, v, inside)
-    return k, v
 
 
 @triton.jit(do_not_specialize=["length", "start_stride"])
@@ -110,7 +114,8 @@ def _write(fresh, angles, cache, length, start_stride, ROWS: tl.constexpr, DEPEN
     await_inputs(DEPENDENT)
     keys, values, start = _locate(cache, length, start_stride)
     tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    _keep(fresh, angles, cache, keys, values, start, tokens, length, length > 0)
+    k, v = _fresh(fresh, angles, cache, tokens, length)
+    _keep(k, v, cache, keys, values, start + tokens, tokens < length)
 
 
 @triton.jit
@@ -126,15 +131,36 @@ def _scored(products, ages, scale, cap, slopes):
 
 
 @triton.jit
-def _fetch(data, first, end, cache):
-    """Start a step's first keys or values on their way to L2, while it turns its query."""
+def _first_key(place, cache, window):
+    """The first that the token at `place` sees."""
+    return tl.maximum(place + 1 - (cache.positions if window is None else window), 0)
+
+
+@triton.jit
+def _share(start, cache, window, KEYS: tl.constexpr):
+    """This program's first key in a step, the end of its keys, and how many programs have some."""
+    first = _first_key(start, cache, window)
+    each = tl.maximum(tl.cdiv(start - first, tl.num_programs(0) * KEYS) * KEYS, _FEWEST_KEYS)
+    parts, first = tl.maximum(tl.cdiv(start - first, each), 1), first + tl.program_id(0) * each
+    return first, tl.minimum(first + each, start), parts
+
+
+@triton.jit
+def _fetch(cache, start_stride, window, KEYS: tl.constexpr):
+    """Start a step's first keys and values on their way to L2, ahead of the next kernel's weights.
+
+    The kernel ahead may yet change the start or the slot, which would only waste the fetch.
+    """
     row: tl.constexpr = cache.SIZE * cache.data.dtype.element_ty.primitive_bitwidth // 8
     if row % 16 == 0:
-        data = data.to(tl.pointer_type(tl.int8)) + first.to(tl.int64) * row
+        located = _locate(cache, 1, start_stride)
+        first, end, _ = _share(located[2], cache, window, KEYS)
         size = tl.minimum(end - first, _FEWEST_KEYS) * row
-        for start in range(0, size, 16384):
-            operands = [data + start, tl.minimum(size - start, 16384)]
-            tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", operands, tl.int32, False, 1)
+        for at in range(0, size, 16384):
+            for half in tl.static_range(2):
+                data = located[half].to(tl.pointer_type(tl.int8)) + first.to(tl.int64) * row
+                operands = [data + at, tl.minimum(size - at, 16384)]
+                tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", operands, tl.int32, False, 1)
 
 
 @triton.jit
@@ -170,6 +196,8 @@ def _recall(
 
     In a step, which has `fresh` keys and values, the first axis of the grid divides the keys.
     """
+    if fresh is not None and DEPENDENT is not None:
+        _fetch(cache, start_stride, window, KEYS)
     await_inputs(DEPENDENT)
     keys, values, start = _locate(cache, length, start_stride)
     part, parts = tl.program_id(0), tl.num_programs(0)
@@ -177,21 +205,13 @@ def _recall(
     if fresh is None:
         top = (parts - 1 - part) * ROWS  # the last tokens have the most keys, so they go first
         rows += top
-        first, end = start + top // GROUP, start + tl.minimum((top + ROWS - 1) // GROUP + 1, length)
+        seen_by_all = start + top // GROUP
+        first = _first_key(seen_by_all, cache, window)
+        end = start + tl.minimum((top + ROWS - 1) // GROUP + 1, length)
     else:
-        first, end = start, start
-    seen_by_all = first
-    first = tl.maximum(first + 1 - (cache.positions if window is None else window), 0)
-    if fresh is not None:
-        each = tl.maximum(tl.cdiv(end - first, parts * KEYS) * KEYS, _FEWEST_KEYS)
-        parts = tl.maximum(tl.cdiv(end - first, each), 1)
-        if part >= parts:
-            return
-        first += part * each
-        end = tl.minimum(first + each, end)
-        if DEPENDENT is not None:
-            _fetch(keys, first, end, cache)
-            _fetch(values, first, end, cache)
+        seen_by_all, token = start, tl.zeros((1, 1), tl.int32)
+        first, end, parts = _share(start, cache, window, KEYS)
+        k, v = _fresh(fresh, angles, cache, token, length)
     tokens, heads = rows // GROUP, tl.program_id(1) * GROUP + rows % GROUP
     q = _turned(queries, angles, cache, heads, tokens, length)
     if slopes is not None:
@@ -199,11 +219,12 @@ def _recall(
     peak = tl.full((ROWS, 1), _FLOOR, tl.float32)
     total, sums = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, cache.PADDED), tl.float32)
     if fresh is not None:  # the first program starts from the new token, which it writes
-        token = tl.zeros((1, 1), tl.int32)
-        k, v = _keep(fresh, angles, cache, keys, values, start, token, length, part == 0)
+        _keep(k, v, cache, keys, values, start + token, part == 0)
         product = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1, keep_dims=True)
         peak = tl.where(part == 0, _scored(product, token, scale, cap, slopes), peak)
         total, sums = tl.where(part == 0, 1.0, total), tl.where(part == 0, v.to(tl.float32), sums)
+        if part >= parts:  # only now, so that no load above has to wait for the start
+            return
     if sinks is not None:
         level = tl.load(sinks + heads) * _LOG2_E
         if fresh is not None:  # of the programs that share a query, only the first counts it

@@ -9,6 +9,7 @@ from glulam.kernels.operands import (
     await_inputs,
     dependence,
     locate,
+    prefetch,
     read,
     shape_tile,
     span,
@@ -62,6 +63,8 @@ def _take_columns(
 ):
     rows, start = locate(ROWS, COLUMNS)
     columns, inside = span(rows, start, height, width, COLUMNS)
+    if DEPENDENT is not None:
+        prefetch(indices + tl.minimum(columns, width - 1))
     await_inputs(DEPENDENT)
     found = tl.minimum(tl.maximum(tl.load(indices + columns, columns < width, 0), 0), length - 1)
     y = tl.load(x.data + rows * x.row_stride + found.to(tl.int64) * x.column_stride, inside)
