@@ -103,7 +103,7 @@ def launch_each_kind():
 
 @pytest.mark.parametrize(
     ("sm", "name", "instruction", "kilobytes"),
-    [(80, "streaming_matmul", "mma.sync", 99), (90, "hopper_matmul", "wgmma", 227)],
+    [(80, "streaming_matmul", "mma.sync", 99), (90, "hopper_matmul", "mma", 227)],
 )
 def test_each_kind_compiles_and_fits(sm, name, instruction, kilobytes):
     kernels = compile_launches(launch_each_kind, sm=sm)

@@ -17,7 +17,7 @@ from glulam.backends.triton.weights import (
 )
 from glulam.graph.node import Graph, Node
 from glulam.quantization.packed import Packed, unpack
-from glulam.quantization.woven import BLOCKS, E5M3_BIAS, PIECE, Woven, weave
+from glulam.quantization.woven import BLOCKS, E5M3_BIAS, PIECE, Woven
 
 Tensor = torch.Tensor
 
@@ -88,7 +88,7 @@ def _woven(parts: dict[str, Any], layout: Regrouping, woven: Woven, depth: int) 
     groups = scales if scale is None else scales / scale
     if woven.is_fp4:
         entries = (groups.view(torch.int32) >> 20) - (127 - E5M3_BIAS << 3)
-        codes = ((codes & 7) << 1 | codes >> 3) * (entries >= 0)[..., None]
+        codes = codes * (entries >= 0)[..., None]
         groups = _filled(entries.clamp(min=0), woven.span_entries)
         groups = groups.unflatten(-1, (-1, woven.span_entries))
     else:
@@ -96,7 +96,7 @@ def _woven(parts: dict[str, Any], layout: Regrouping, woven: Woven, depth: int) 
     if (factor := parts.get("global_scale")) is not None:
         scale = scale / factor if format.global_divides else scale * factor
     (_, size), (spans, *_) = woven.shapes(1, depth)
-    codes = weave(_filled(codes.flatten(-2), PIECE)[..., : 2 * size])
+    codes = woven.weave(_filled(codes.flatten(-2), PIECE)[..., : 2 * size])
     groups = groups[..., :spans, :].transpose(-3, -2).to(woven.scale_dtype).contiguous()
     return {"codes": codes, "bias": parts["bias"], "scale": scale, "groups": groups}
 

@@ -10,6 +10,7 @@ from glulam.kernels.matmul.epilogue import input_row, tile_at, tile_count
 from glulam.kernels.matmul.hopper_epilogue import in_rows
 from glulam.kernels.matmul.hopper_sums import step_count
 from glulam.kernels.matmul.pairs import expert_at, moved, place_count, tokens_at
+from glulam.kernels.operands import prefetch
 
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # before 3.9
 
@@ -33,8 +34,23 @@ def _fetch_scales(scales, column, P: gl.constexpr, T: gl.constexpr):
         lanes = stride * gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
         end = gl.cdiv(gl.minimum(column + T.columns, P.columns), P.scale_rows) * each
         for start in range(column // P.scale_rows * each, end, 32 * stride):
-            at = scales + gl.minimum(start + lanes, end - 1)
-            gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
+            prefetch(scales + gl.minimum(start + lanes, end - 1))
+
+
+@gluon.jit
+def _fetch_groups(groups, P: gl.constexpr):
+    """The same for the groups of 4-bit weights, of which each program fetches an equal share."""
+    size: gl.constexpr = P.columns * P.row_groups
+    stride: gl.constexpr = 512 // groups.dtype.element_ty.primitive_bitwidth
+    lanes = stride * gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    for start in range(gl.program_id(0) * 32 * stride, size, gl.num_programs(0) * 32 * stride):
+        prefetch(groups + gl.minimum(start + lanes, size - 1))
+
+
+@gluon.constexpr_function
+def _early_steps(step_bytes, P, T):
+    """With few tokens, the first of them must not queue for long behind the early weights."""
+    return T.stages if T.tokens >= 64 else (64 if P.group_size else 96) * 1024 // step_bytes
 
 
 @gluon.jit
@@ -42,9 +58,11 @@ def _stream(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
     """The weight does not depend on the kernel before, so the ring takes it while that one ends."""
     xs, ws, full, empty = ring
     steps: gl.constexpr = step_count(P.depth, T.depth, T.splits * T.fold)
-    early: gl.constexpr = min(steps, T.stages)
+    early: gl.constexpr = min(steps, T.stages, _early_steps(w.block_type.nbytes, P, T))
     size: gl.constexpr = x.block_type.nbytes + w.block_type.nbytes
     _, column, split = overlapping_tile_at(gl.program_id(0), tokens, P, T)
+    if P.group_size and T.tokens < 64:
+        _fetch_groups(extras.groups, P)
     for step in range(early):
         mbarrier.expect(full.index(step), size)
         at = [column * T.fold, (split * steps + step) * (T.depth // P.packing)]

@@ -125,7 +125,8 @@ class Tile:
     """Token tiles that walk the weight together, so that they find it in L2."""
     widens: bool = False
     """Whether the Hopper kernel widens the weight, so that its warp groups part the columns."""
-
+    by_warp: bool = False
+    """Whether it then multiplies with each warp's own instruction, as for a product 8 wide."""
     rounds: int = 1
     """The Hopper kernel's programs for each SM, of which one starts when the last has ended."""
 
@@ -140,7 +141,7 @@ class Tile:
     @property
     def group_registers(self) -> int:
         """The registers of each thread that multiplies."""
-        return 104 if self.tokens >= 64 and self.columns <= 64 else 232
+        return 104 if self.by_warp or (self.tokens >= 64 and self.columns <= 64) else 232
 
     @property
     def registers(self) -> int:

@@ -53,13 +53,17 @@ def widened(codes, scale_bytes):
 def _unwoven(w_rows, groups, start, P: tl.constexpr, T: tl.constexpr, EVEN: tl.constexpr):
     """A step of `Woven` rows in float32, but for the rows' own scales."""
     entries = _load(w_rows, start // 4, None, P.entries, T.depth // 4, EVEN).to(tl.int32)
-    shifts = 4 * tl.arange(0, 4)[None, None, :, None]
-    codes = entries.reshape(T.columns, T.depth // 64, 1, 16) >> shifts & 15
+    entries = entries.reshape(T.columns, T.depth // 64, 1, 16)
+    quarter = tl.arange(0, 4)[None, None, :, None]
+    if P.is_fp4:  # see FP4_BITS
+        codes = tl.where(quarter < 3, entries << 3 * quarter, (entries >> 7 & 0xD8) * 0x821)
+    else:
+        codes = entries >> 4 * quarter & 15
     codes = codes.reshape(T.columns, T.depth // 16, 16)
     column = tl.minimum(start + 16 * tl.arange(0, T.depth // 16), P.depth - 1)[None, :, None]
     at = groups[:, None, None] + column // P.span * (P.parts * P.channels * P.span_entries)
     if P.is_fp4:
-        values = (codes >> 1 << 9 | (codes & 1) << 15).to(tl.int16).to(tl.float16, bitcast=True)
+        values = (codes & 0x8000 | (codes & 0x1C0) << 3).to(tl.int16).to(tl.float16, bitcast=True)
         bits = tl.load(at + column % P.span // P.group_size).to(tl.int32) + _E5M3_OFFSET << 20
         weights = values.to(tl.float32) * bits.to(tl.float32, bitcast=True)
     else:

@@ -24,14 +24,14 @@ _SHAPES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
 def _widening_depths(problem: Problem) -> dict[int, int]:
     """The tokens of the tiles that widen 128 columns, with the depth of each one's steps."""
     if problem.group_size:
-        return {16: 512, 32: 256, 64: 256, 128: 128, 256: 64}
+        return {16: 512, 32: 256, 64: 256, 128: 128, 256: 128}
     return {32: 256, 64: 128, 128: 128, 256: 64}
 
 
 def size_class(tokens: int) -> int:
     """Token counts of one class share their tile, and so their compiled kernels."""
     if tokens <= 64:
-        return max(4, 1 << (tokens - 1).bit_length())
+        return max(2, 1 << (tokens - 1).bit_length())
     step = 32 if tokens <= 128 else 64 if tokens <= 512 else 128
     return 8192 if tokens > 4096 else tokens + -tokens % step
 
@@ -39,6 +39,8 @@ def size_class(tokens: int) -> int:
 @functools.cache
 def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
     """The tile for a size class of `tokens`. A residual never adds a kernel."""
+    if problem.experts or not problem.group_size:
+        tokens = max(tokens, 4)  # only a dense 4-bit weight gains by a smaller tile
     if problem.experts:
         return _of_experts(problem, tokens, target)
     if problem.has_residual:
@@ -190,7 +192,10 @@ def _few_of_four_bits(problem: Problem, tokens: int, target: Target) -> Tile:
     fold = max([1, *(n for n in folds if count * n <= target.processors)])
     splits = max(1, min(target.processors // (count * fold), 4, problem.depth // (1024 * fold)))
     tokens = max(tokens, 8 // fold)
-    return _hopper_widening(problem, tokens, 512 if tokens * fold <= 16 else 256, splits, fold)
+    tile = _hopper_widening(problem, tokens, 512 if tokens * fold <= 16 else 256, splits, fold)
+    if tokens * fold > 8:
+        return tile
+    return replace(tile, by_warp=True, stages=min(tile.stages, 4))  # small kernels fit beside it
 
 
 def _hopper(
@@ -208,7 +213,7 @@ def _hopper(
 
 def _hopper_widening(problem: Problem, tokens: int, depth: int, splits: int, fold: int = 1) -> Tile:
     step = 2 * tokens * fold * depth + 128 * depth * problem.w_bytes // problem.packing
-    epilogue = min(256 * tokens * fold, 32 * 1024) if problem.group_size else 0
+    epilogue = (256 * tokens * fold if tokens < 64 else 8192) if problem.group_size else 0
     stages = min((_SHARED_MEMORY - epilogue) // step, 12)
     if not (problem.group_size and problem.experts):
         stages = min(stages, cdiv(problem.depth, depth * splits * fold))
