@@ -293,9 +293,9 @@ def test_llm_takes_an_adapter_for_a_model_and_not_for_an_engine(pair):
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize(
-    ("scheme", "more"), [("int8_weight_only", 8), ("int8", 8), ("fp8_rowwise", 8), ("fp8", 9)]
+    ("scheme", "more"), [("int8_weight_only", 4), ("int8", 4), ("fp8_rowwise", 4), ("fp8", 5)]
 )
-def test_a_branch_is_two_kernels_for_each_input(scheme, more, size, pair):
+def test_a_branch_is_one_step_for_each_input(scheme, more, size, pair):
     """In `fp8`, the gate's kernel can no longer store only codes."""
 
     def count(model):
@@ -330,7 +330,7 @@ def _launch(folder):
 
 def test_the_factors_compile_for_hopper_as_one_kernel_each(tmp_path):
     names = [kernel["name"] for kernel in compile_launches(_launch, str(tmp_path))]
-    assert names.count("hopper_matmul") == 4
+    assert names.count("_to_rank") == names.count("_from_rank") == 2
 
 
 @pytest.mark.gpu
