@@ -30,6 +30,9 @@ from glulam.quantization.formats import Format
 WIDEST = 16384
 """The longest row that a program's registers hold."""
 
+_FEW_ROWS = tl.constexpr(64)
+"""Up to these, the kernel's time is its wait for the residual and the weights."""
+
 
 @triton.jit(do_not_specialize=["height"])
 def _normalize(
@@ -51,8 +54,11 @@ def _normalize(
 ):
     """BLOCK is the columns that share a scale which is found here; 0 for a static scale."""
     rows, start = locate(ROWS, COLUMNS)
-    if weights is not None and DEPENDENT is not None:
-        prefetch_tiles(weights, rows, start, height, width, COLUMNS)
+    if DEPENDENT is not None:  # noqa: SIM102 (Triton prunes only a test of a constexpr alone)
+        if height <= _FEW_ROWS:
+            prefetch_tiles(inputs, rows, start, height, width, COLUMNS)
+            if weights is not None:
+                prefetch_tiles(weights, rows, start, height, width, COLUMNS)
     await_inputs(DEPENDENT)
     factors = () if weights is None else read(weights, rows, start, height, width, None, COLUMNS)
     inside = span(rows, start, height, width, COLUMNS)[1]

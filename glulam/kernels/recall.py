@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from glulam.kernels import target
-from glulam.kernels.operands import await_inputs, dependence
+from glulam.kernels.operands import await_inputs, dependence, prefetch
 
 WIDEST = 256
 """The largest head."""
@@ -146,20 +146,24 @@ def _share(start, cache, window, KEYS: tl.constexpr):
 
 
 @triton.jit
-def _fetch(cache, start_stride, window, KEYS: tl.constexpr):
-    """Start a step's first keys and values on their way to L2, ahead of the next kernel's weights.
+def _fetch(angles, cache, start_stride, window, KEYS: tl.constexpr):
+    """Start a step's angles and first keys and values towards L2, before the next kernel's weights.
 
     The kernel ahead may yet change the start or the slot, which would only waste the fetch.
     """
+    if angles is not None:
+        at = tl.program_id(2) * angles.PAIRS + tl.arange(0, cache.PADDED // 2) % angles.PAIRS
+        prefetch(angles.cos + at)
+        prefetch(angles.sin + at)
     row: tl.constexpr = cache.SIZE * cache.data.dtype.element_ty.primitive_bitwidth // 8
     if row % 16 == 0:
         located = _locate(cache, 1, start_stride)
         first, end, _ = _share(located[2], cache, window, KEYS)
         size = tl.minimum(end - first, _FEWEST_KEYS) * row
-        for at in range(0, size, 16384):
+        for done in range(0, size, 16384):
             for half in tl.static_range(2):
                 data = located[half].to(tl.pointer_type(tl.int8)) + first.to(tl.int64) * row
-                operands = [data + at, tl.minimum(size - at, 16384)]
+                operands = [data + done, tl.minimum(size - done, 16384)]
                 tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", operands, tl.int32, False, 1)
 
 
@@ -197,7 +201,7 @@ def _recall(
     In a step, which has `fresh` keys and values, the first axis of the grid divides the keys.
     """
     if fresh is not None and DEPENDENT is not None:
-        _fetch(cache, start_stride, window, KEYS)
+        _fetch(angles, cache, start_stride, window, KEYS)
     await_inputs(DEPENDENT)
     keys, values, start = _locate(cache, length, start_stride)
     part, parts = tl.program_id(0), tl.num_programs(0)

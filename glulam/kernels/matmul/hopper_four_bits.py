@@ -97,24 +97,19 @@ def _add_by_group(total, pieces, words, x, P: gl.constexpr, T: gl.constexpr):
 
 @gluon.jit
 def _add_by_warp(total, pieces, words, x, P: gl.constexpr, T: gl.constexpr):
-    """The same with Ampere's instruction, which is the cheaper one for a product 8 wide.
+    """The same for INT4 in groups of whole pieces, where the product is only 8 wide.
 
-    Its sums are so few that scaling them, rather than the weights, saves a quarter of the work.
+    Ampere's instruction is then the cheaper one. And the sums are so few that scaling them, rather
+    than the weights, saves a quarter of the work.
     """
-    late: gl.constexpr = P.group_size >= 64
-    for at in gl.static_range(0, T.depth, 64):
-        a = _widened(pieces, words, at, x.dtype, not late, P)
-        b = x.slice(at, 64, 1).permute((1, 0)).load(gl.DotOperandLayout(1, total.type.layout, 2))
-        if late:
-            if at % P.span == 0:
-                product = gl.zeros_like(total)
-            product = mma_v2(a, b, product)
-            if (at + 64) % P.span == 0:
-                scale = words[at // P.span].to(gl.int16).to(x.dtype, bitcast=True).to(gl.float32)
-                scale = gl.convert_layout(scale, gl.SliceLayout(1, total.type.layout), True)
-                total += product * scale[:, None]
-        else:
-            total = mma_v2(a, b, total)
+    for first in gl.static_range(0, T.depth, P.span):
+        product = gl.zeros_like(total)
+        for at in gl.static_range(first, first + P.span, 64):
+            b = x.slice(at, 64, 1).permute((1, 0))
+            b = b.load(gl.DotOperandLayout(1, total.type.layout, 2))
+            product = mma_v2(_widened(pieces, words, at, x.dtype, False, P), b, product)
+        scale = words[first // P.span].to(gl.int16).to(x.dtype, bitcast=True).to(gl.float32)
+        total += product * gl.convert_layout(scale, gl.SliceLayout(1, total.type.layout))[:, None]
     _barrier()  # one thread frees the buffer for all
     return total
 

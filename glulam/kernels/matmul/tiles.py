@@ -193,7 +193,7 @@ def _few_of_four_bits(problem: Problem, tokens: int, target: Target) -> Tile:
     splits = max(1, min(target.processors // (count * fold), 4, problem.depth // (1024 * fold)))
     tokens = max(tokens, 8 // fold)
     tile = _hopper_widening(problem, tokens, 512 if tokens * fold <= 16 else 256, splits, fold)
-    if tokens * fold > 8:
+    if tokens * fold > 8 or problem.group_size < 64:
         return tile
     return replace(tile, by_warp=True, stages=min(tile.stages, 4))  # small kernels fit beside it
 
@@ -213,7 +213,7 @@ def _hopper(
 
 def _hopper_widening(problem: Problem, tokens: int, depth: int, splits: int, fold: int = 1) -> Tile:
     step = 2 * tokens * fold * depth + 128 * depth * problem.w_bytes // problem.packing
-    epilogue = (256 * tokens * fold if tokens < 64 else 8192) if problem.group_size else 0
+    epilogue = 8192 if tokens >= 64 else 256 * tokens * fold if problem.group_size else 0
     stages = min((_SHARED_MEMORY - epilogue) // step, 12)
     if not (problem.group_size and problem.experts):
         stages = min(stages, cdiv(problem.depth, depth * splits * fold))
