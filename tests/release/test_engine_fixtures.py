@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from support.backends import HERE
 from support.cases import assert_same
 
 import glulam
@@ -37,7 +39,8 @@ def wave(step, *shape):
     return angles.sin().view(shape).half()
 
 
-X = wave(0.1, 11, 8)
+X, WIDE_X = wave(0.1, 11, 8), wave(0.1, 3, 200)
+FOUR_BIT = ("int4_weight_only", "nvfp4_weight_only", "mxfp4_weight_only")
 WEIGHTS = {"fc": wave(0.2, 20, 8), "gate": wave(0.3, 20, 8), "proj": wave(0.4, 8, 20) / 8}
 
 
@@ -92,6 +95,25 @@ def test_each_op_of_format_2_gives_its_recorded_results(tmp_path):
         assert_same(glulam.load_engine(folder)(*inputs), expected)
 
 
+@HERE
+@pytest.mark.parametrize("scheme", FOUR_BIT)
+def test_repacked_four_bit_weights_give_their_recorded_results(scheme):
+    engine = glulam.load_engine(ENGINES / "format2" / f"triton-{scheme}")
+    expected = load_file(ENGINES / "format2" / "four-bit-results.safetensors")[scheme]
+    assert_close(engine(WIDE_X.to(engine.device)), expected)
+
+
+def save_four_bits(root):
+    """Triton engines, whose files hold the kernels' own layout, and the eager layers' results."""
+    linear, results = glulam.layers.ColumnLinear(200, 16, bias=False, dtype="float16"), {}
+    linear.weight.value = wave(0.5, 16, 200) * wave(0.6, 200)
+    for scheme in FOUR_BIT:
+        layer = glulam.quantize_model(linear, scheme)
+        glulam.build(layer, max_tokens=8, backend="triton").save(root / f"triton-{scheme}")
+        results[scheme] = layer(WIDE_X).detach()
+    save_file(results, root / "four-bit-results.safetensors")
+
+
 def save_each_op(folder):
     """An engine for the samples of each op that needs one rank, beside a call and its results."""
     table = runpy.run_path(str(Path(__file__).parents[1] / "graph" / "test_ops.py"))
@@ -115,6 +137,7 @@ if __name__ == "__main__":
             for rank in range(ranks):
                 shard = glulam.shard(model, glulam.Mapping(ranks, rank, tp_size=ranks))
                 draft.add(glulam.build(shard, max_tokens=8, backend=backend))
+    save_four_bits(root)
     save_each_op(root / "ops")
     for name in ("tensorrt", "ops"):
         shutil.make_archive(root / name, "xztar", root / name)  # a tenth of the size
