@@ -36,4 +36,5 @@ def for_single_tokens(linear: Node, function: Callable[..., Any]) -> Callable[..
     def decode(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         return (kept if codes.is_cpu else format.decode)(codes, scale)
 
-    return functools.partial(function, weight_format=SimpleNamespace(decode=decode))
+    caching = SimpleNamespace(decode=decode, column_multiple=format.column_multiple)
+    return functools.partial(function, weight_format=caching)

@@ -63,17 +63,17 @@ class LoraBranch(Module):
 
     def __init__(self, factors: Sequence[Factors], dtype: torch.dtype) -> None:
         super().__init__()
-        self.linears, ranks = len(factors), [x.a.shape[-2] for x in factors]
+        self.linear_count, ranks = len(factors), [x.a.shape[-2] for x in factors]
         width = max(_RANK_STEP, sum(ranks) + -sum(ranks) % _RANK_STEP)
         a, pad = torch.cat([x.a for x in factors], -2), torch.nn.functional.pad
-        before = (sum(ranks[:index]) for index in range(self.linears))
+        before = (sum(ranks[:index]) for index in range(self.linear_count))
         b = [pad(x.b, (n, width - n - x.b.shape[-1])) for x, n in zip(factors, before, strict=True)]
         self.a = Parameter(pad(a, (0, 0, 0, width - sum(ranks))), dtype=dtype, is_buffer=True)
         self.b = Parameter(torch.cat(b, -2), dtype=dtype, is_buffer=True)
 
     def factors(self, place: int) -> Factors:
         """Those of one of the linears, without the ranks that add nothing to it."""
-        b = self.b.detach().chunk(self.linears, -2)[place]
+        b = self.b.detach().chunk(self.linear_count, -2)[place]
         used = b.flatten(0, -2).any(0)
         return Factors(self.a.detach()[..., used, :].float(), b[..., used].float())
 
@@ -113,10 +113,11 @@ class _Part:
         whole, share = getattr(self.branch, self.name).detach(), self.share
         if share.experts and share.experts.ranks > 1:
             whole = share.experts.take(whole, 0, share.expert_rank)
-        if share.split.ranks == 1 or self.name != "ba"[share.axis]:
+        divided = "a" if share.axis else "b"  # A has the layer's inputs, and B its outputs
+        if share.split.ranks == 1 or self.name != divided:
             return whole
         axis = whole.dim() - 2 + share.axis
-        each = [whole] if share.axis else whole.chunk(self.branch.linears, axis)
+        each = [whole] if share.axis else whole.chunk(self.branch.linear_count, axis)
         return torch.cat([share.split.take(x, axis, share.rank) for x in each], axis)
 
     def beside(self, x: Value) -> Any:

@@ -61,7 +61,7 @@ class ColumnLinear(AdaptableLinear):
         _refuse_padding(pad_lda=pad_lda, pad_ldc=pad_ldc)
         self.gather_output, self.is_qkv = gather_output, is_qkv
         if share_weight is not None:
-            self.weight._dtype_for(share_weight)
+            self.weight._dtype_for(share_weight)  # which raises unless it fits this layer
             if not isinstance(share_weight, Parameter):  # a stock one would ignore `.value = ...`
                 share_weight.__class__ = Parameter
             self._parameters["weight"] = share_weight  # as it is, whatever this layer's scheme
@@ -174,8 +174,11 @@ class FP8RowLinear(RowLinear):
 
 
 def _refuse_padding(**paddings: int) -> None:
-    for name in (name for name, padding in paddings.items() if padding):
-        raise ArgumentError(f"{name} must be 0; pad or slice the tensor beside the linear instead")
+    for name, padding in paddings.items():
+        if padding:
+            raise ArgumentError(
+                f"{name} must be 0; pad or slice the tensor beside the linear instead"
+            )
 
 
 def _follow_scheme(linear: ShardedLinear, general: type, fp8: type) -> None:

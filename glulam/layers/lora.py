@@ -8,6 +8,8 @@ from glulam.layers.arguments import refuse
 
 __all__ = ["LoraParams"]
 
+_PLUGIN = "LoRA plugin; give the model its adapter with glulam.apply_lora before the build"
+
 
 class LoraParams:
     """It must be empty: adapters that arrive as an engine's inputs need TensorRT-LLM's plugin."""
@@ -17,10 +19,10 @@ class LoraParams:
     ) -> None:
         self.lora_ranks, self.lora_weights_pointers_list = lora_ranks, lora_weights_pointers_list
         vars(self).update(later)
-        refuse("LoRA plugin", **vars(self))
+        refuse(_PLUGIN, **vars(self))
 
 
 def refuse_lora(**arguments: Any) -> None:
     """Each of `arguments` must be None or a `LoraParams`, which is empty."""
     given = {name: x for name, x in arguments.items() if not isinstance(x, LoraParams)}
-    refuse("LoRA plugin", **given)
+    refuse(_PLUGIN, **given)

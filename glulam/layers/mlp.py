@@ -165,10 +165,11 @@ class MLP(Module):
         linears, widths = self.named_linears(), (self.hidden_size, self.hidden_size)
         plain = {"": is_stock(self) and only_observes(self, widths, self._first)}
         plain |= {f".{name}": is_plain(getattr(self, name)) for name in (*self._columns, "proj")}
-        for name in (name for name in plain if not plain[name]):
+        if changed := [name for name in plain if not plain[name]]:
             raise ArgumentError(
-                f"{type(self).__name__}{name} has a forward of its own or a hook that changes it, "
-                "which a checkpoint cannot hold; save its state_dict, or build an engine"
+                f"{type(self).__name__}{changed[0]} has a forward of its own or a hook that "
+                "changes it, which a checkpoint cannot hold; save its state_dict, or build an "
+                "engine"
             )
         options: dict[str, Any] = {"act_params": dict(self.act_params)} if self.act_params else {}
         layout = self.gate_layout

@@ -94,6 +94,7 @@ def _made(record: Any, fields: Any) -> Any:
     known = [field.name for field in dataclasses.fields(record)]
     if not isinstance(fields, abc.Mapping):
         raise ArgumentError(f"a {record.__name__} is made of a dict, not of {fields!r:.80}")
-    for name in (name for name in fields if name not in known):
-        raise unknown(f"field of {record.__name__}", name, known)
+    for name in fields:
+        if name not in known:
+            raise unknown(f"field of {record.__name__}", name, known)
     return record(**fields)

@@ -91,7 +91,9 @@ def _interleaved(linears: list[Node], layout: GateLayout) -> tuple[Node, GateLay
         return merged
 
     each, merged = [weights_of(linear) for linear in linears], weights_of(first)
-    for name in (name for name in merged if merged[name] is not None and name != "group_index"):
+    for name, part in merged.items():
+        if part is None or name == "group_index":
+            continue
         values, is_scale = [weights[name] for weights in each], name == "scale"
         if is_scale and not in_blocks:
             values = [_row_scales(own["codes"], own["scale"], format) for own in each]

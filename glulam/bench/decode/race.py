@@ -41,7 +41,7 @@ def jobs_for(cases: Sequence[Case], names: Sequence[str]) -> list[Job]:
     """In the order of `names`. TensorRT builds every shape at once, so it is never divided."""
     groups: dict[tuple[Any, ...], list[Case]] = {}
     for name in names:
-        for case in (case for case in cases if takes_part(name, case)):
+        for case in filter(partial(takes_part, name), cases):
             divided = name != "tensorrt" and MODELS[case.model].weight_bytes in _SMALL_BYTES
             shape = (case.batch, case.prompt) if divided else None
             groups.setdefault((name, case.model, case.scheme, shape), []).append(case)

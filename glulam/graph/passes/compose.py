@@ -55,6 +55,7 @@ def _formula_of(node: Node) -> Formula | None:
     if any(x.dtype not in (*_FLOATS, torch.bool) for x in (node, *node.operands)):
         return None
     if node.op == "elementwise" and (function := _KINDS.get(node.attrs["kind"])):
+        # A formula has only floats, so "rounding" to bool gives a comparison's result as 0 or 1.
         return trace(lambda *terms: function(*terms).rounded(torch.bool), len(node.operands))
     if node.op in ("pointwise", "cast") and node.dtype in _FLOATS:
         return node.attrs.get("formula", IDENTITY)

@@ -26,9 +26,11 @@ def is_tokenwise(graph: Graph) -> bool:
 
 
 def _keeps_rows(node: Node, fixed: Container[Node], leading: int) -> bool:
-    """No token of a varying operand meets another, and a fixed one is the same for every token.
+    """Whether `node` treats each token alone. The first `leading` axes count the tokens.
 
-    Among experts, a token has an axis of its own after the `leading` ones, which a view may add.
+    For that, it must not mix those axes of an operand that comes from the input, and an operand
+    that is `fixed` must be the same for every token. A view may add an axis after them, as for a
+    token's experts.
     """
     if node.op not in OPS:
         return node.op in ("input", "result")

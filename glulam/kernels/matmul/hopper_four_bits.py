@@ -97,7 +97,7 @@ def _add_by_group(total, pieces, words, x, P: gl.constexpr, T: gl.constexpr):
 
 @gluon.jit
 def _add_by_warp(total, pieces, words, x, P: gl.constexpr, T: gl.constexpr):
-    """The same for INT4 in groups of whole pieces, where the product is only 8 wide.
+    """The same for INT4 in groups of 128, where the product is only 8 wide.
 
     Ampere's instruction is then the cheaper one. And the sums are so few that scaling them, rather
     than the weights, saves a quarter of the work.

@@ -193,7 +193,7 @@ def _few_of_four_bits(problem: Problem, tokens: int, target: Target) -> Tile:
     splits = max(1, min(target.processors // (count * fold), 4, problem.depth // (1024 * fold)))
     tokens = max(tokens, 8 // fold)
     tile = _hopper_widening(problem, tokens, 512 if tokens * fold <= 16 else 256, splits, fold)
-    if tokens * fold > 8 or problem.group_size < 64:
+    if tokens * fold > 8 or problem.group_size < 128:  # more scales would not fit the registers
         return tile
     return replace(tile, by_warp=True, stages=min(tile.stages, 4))  # small kernels fit beside it
 
