@@ -310,6 +310,11 @@ class LLaMAForCausalLM(DecoderModelForCausalLM):
         """`load_model`, and then `quantize_model` if `quant_config` names a scheme."""
         refuse_unknown(unknown)
         dtype, quantization = None if dtype == "auto" else dtype, quant_config or QuantConfig()
+        if quantization.row_scale_modules or quantization.module_options:
+            raise ArgumentError(
+                "row_scale_modules and module_options describe a saved checkpoint; to give linears "
+                "schemes of their own, call glulam.quantize_model on each"
+            )
         if quantization.scheme:
             model = checkpoints().load_model(hf_model_or_dir, dtype)
             left = [x for x in quantization.exclude_modules or () if "lm_head" not in x]

@@ -21,7 +21,7 @@ from support.models import (
 from support.oracle import relative_error
 
 import glulam
-from glulam.errors import CheckpointError
+from glulam.errors import ArgumentError, CheckpointError
 from glulam.models import LLaMAForCausalLM
 from glulam.models.modeling_utils import QuantConfig
 
@@ -335,6 +335,9 @@ def test_a_quant_config_asks_for_groups_and_zero_points():
     model = LLaMAForCausalLM.from_hugging_face(family_model(), quant_config=config)
     assert str(model.transformer.layers[0].mlp.fc.scheme.weight) == "int4 1x32 with zero points"
     assert model.config.quantization.scheme == config.scheme
+    config.module_options = {"transformer.layers.0.mlp.fc": {"group_size": 64}}
+    with pytest.raises(ArgumentError, match="describe a saved checkpoint"):
+        LLaMAForCausalLM.from_hugging_face(family_model(), quant_config=config)
 
 
 @pytest.mark.hub
