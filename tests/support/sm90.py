@@ -1,25 +1,49 @@
 """Compiles the kernels that a function launches, with no GPU, and runs none of them.
 
-Triton chooses between its interpreter and its compiler on import, so this takes a new process.
+Triton chooses between its interpreter and its compiler on import, so this takes another process.
+That one pays for the imports once, and forks for each call, so that no call sees another's changes.
 """
 
+import atexit
+import functools
+import gc
 import inspect
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
+import tempfile
+import traceback
+from pathlib import Path
 
 
 def compile_launches(function, *arguments, sm=90):
     """For each launch by module-level `function`: the kernel's name, PTX and shared memory."""
+    process = compiler()
+    with tempfile.TemporaryDirectory() as folder:
+        call = [folder, inspect.getfile(function), function.__name__, arguments, sm]
+        try:
+            print(json.dumps(call), file=process.stdin, flush=True)
+            status = int(process.stdout.readline())
+        except BaseException:  # after a timeout, the next call would get this one's answer
+            compiler.cache_clear()
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+        assert status == 0, Path(folder, "output").read_text()[-4000:]
+        return json.loads(Path(folder, "kernels").read_text())
+
+
+@functools.cache
+def compiler():
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    call = [inspect.getfile(function), function.__name__, json.dumps(arguments), str(sm)]
-    command = [sys.executable, "-m", __name__, *call]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return json.loads(done.stdout.splitlines()[-1])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-m", __name__]
+    process = subprocess.Popen(command, env=environment, start_new_session=True, **pipes)
+    atexit.register(process.communicate)
+    return process
 
 
 class Driver:
@@ -60,9 +84,37 @@ def compile_only(sm):
     return kernels
 
 
+def answer(folder, path, name, arguments, sm):
+    """A fork's whole life."""
+    try:
+        output = os.open(Path(folder, "output"), os.O_WRONLY | os.O_CREAT)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        done = compile_only(sm)
+        runpy.run_path(path)[name](*arguments)
+        rows = [{"name": k.name, "ptx": k.asm["ptx"], "shared": k.metadata.shared} for k in done]
+        Path(folder, "kernels").write_text(json.dumps(rows))
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def serve():
+    import pytest  # noqa: F401
+    from triton.runtime import cache
+
+    import glulam._exports  # noqa: F401
+
+    if hasattr(cache, "triton_key"):
+        cache.triton_key()  # a hash of the whole compiler, which it remembers
+    gc.freeze()
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            answer(*json.loads(line))
+        print(os.waitpid(child, 0)[1], flush=True)
+
+
 if __name__ == "__main__":
-    path, name, arguments, sm = sys.argv[1:]
-    compiled = compile_only(int(sm))
-    runpy.run_path(path)[name](*json.loads(arguments))
-    rows = [{"name": k.name, "ptx": k.asm["ptx"], "shared": k.metadata.shared} for k in compiled]
-    print(json.dumps(rows))
+    serve()
