@@ -11,8 +11,9 @@ run: $(VENV)/ready
 	$(BIN)/glulam generate $(MODEL) "$(QUESTION)" --quant fp8 --tp 2 \
 		--tensorrt-dir build/engine --offline-fallback
 
+# Tests start hundreds of Pythons, each of which would compile the package if no bytecode were kept.
 test: $(VENV)/ready
-	$(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
