@@ -12,6 +12,7 @@ import glulam
 from glulam.distributed.launch import local_launch
 from glulam.layers import MLP, GatedMLP
 from glulam.testing.compare import ROUNDING, SAME_SCHEME, measure
+from support import STARTUP
 
 LAYOUTS = {
     "plain": (MLP, "gelu", {}),
@@ -89,9 +90,10 @@ class Ending(NamedTuple):
 
 
 def mpirun(ranks, script, *arguments):
-    """Run a user's script under plain mpirun."""
+    """Run a user's script under plain mpirun, in a Python that starts and ends as theirs does."""
     command, environment = local_launch(ranks, [sys.executable, script, *arguments])
-    environment["PYTHONPATH"] = ":".join([str(Path(glulam.__file__).parents[1]), *sys.path])
+    paths = [path for path in sys.path if path != STARTUP]
+    environment["PYTHONPATH"] = ":".join([str(Path(glulam.__file__).parents[1]), *paths])
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=environment, text=True, **pipes) as job:
         try:
