@@ -5,10 +5,10 @@ import torch
 from support import oracle
 from support.backends import engine_for, quantized
 from support.oracle import relative_error
+from support.ranks import on_shared_ranks
 from support.real_layer import real_layer
 
 import glulam
-from glulam.testing import run_on_ranks
 
 pytestmark = [pytest.mark.mpi, pytest.mark.hub]
 
@@ -44,7 +44,7 @@ def test_a_real_layer_keeps_its_accuracy(backend, ranks):
     if ranks == 1:
         results = [errors_on_this_rank([backend])]
     else:
-        results = run_on_ranks(errors_on_this_rank, ranks, [backend])
+        results = on_shared_ranks(errors_on_this_rank, ranks, [backend])
     print(results[0])
     for errors in results:
         for (_, scheme, _), (from_exact, from_torch) in errors.items():

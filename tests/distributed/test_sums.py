@@ -3,11 +3,11 @@
 import pytest
 import torch
 from support.backends import GPU, HERE, quantized
+from support.ranks import on_shared_ranks
 from support.sharding import Case, error_of, my_mapping
 
 import glulam
 from glulam.layers import MLP
-from glulam.testing import run_on_ranks
 
 pytestmark = pytest.mark.mpi
 
@@ -39,7 +39,7 @@ def cancelling_sums(backend):
 )
 def test_float16_parts_are_added_in_float32(backend):
     step = 64 if backend == "tensorrt" else 1  # its parts have float16's precision, at 80,000
-    for results in run_on_ranks(cancelling_sums, 2, backend):
+    for results in on_shared_ranks(cancelling_sums, 2, backend):
         assert results[0][:2] == [200, 200]
         for whole, eager, engine in results:
             assert eager == pytest.approx(whole, abs=1)
@@ -59,7 +59,7 @@ def cancelling_sums_under_autocast():
 
 
 def test_float16_parts_are_added_in_float32_under_autocast():
-    assert run_on_ranks(cancelling_sums_under_autocast, 2) == [[(201, torch.float16)] * 6] * 2
+    assert on_shared_ranks(cancelling_sums_under_autocast, 2) == [[(201, torch.float16)] * 6] * 2
 
 
 def calls_that_differ():
@@ -73,7 +73,7 @@ def calls_that_differ():
 
 
 def test_ranks_whose_pieces_match_but_whose_calls_differ_all_raise():
-    for errors, empty in run_on_ranks(calls_that_differ, 2):
+    for errors, empty in on_shared_ranks(calls_that_differ, 2):
         assert all(error.startswith("ParallelError") for error in errors)
         assert "a call with 8 tokens" in errors[0] and "a call with no tokens" in errors[2]
         assert empty == (0, 8)

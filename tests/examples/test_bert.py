@@ -10,10 +10,11 @@ import torch
 import transformers
 from support.backends import GPU, HERE
 from support.launches import kernels_of
+from support.ranks import on_shared_ranks
 
 import glulam
 from examples import bert
-from glulam.testing import assert_close, run_on_ranks
+from glulam.testing import assert_close
 
 SIZES = {} if GPU else {"hidden_size": 96, "num_attention_heads": 3, "intermediate_size": 160}
 """BERT-base's, for which Triton's interpreter is too slow."""
@@ -108,7 +109,7 @@ def check_on_ranks(backend):
 @HERE
 def test_two_ranks_give_the_same(backend):
     heads = 6 if GPU else 2
-    assert run_on_ranks(check_on_ranks, 2, backend) == [(0, heads), (1, heads)]
+    assert on_shared_ranks(check_on_ranks, 2, backend) == [(0, heads), (1, heads)]
 
 
 @pytest.mark.skipif(GPU, reason="on a GPU, the sizes decide how many kernels a product takes")

@@ -7,13 +7,13 @@ import torch
 import transformers
 from support.backends import GPU, HERE
 from support.decoders import decoder, greedy, prompts_of, tokens_of
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam import LLM, SamplingParams
 from glulam.errors import ArgumentError, EngineError, ParallelError
 from glulam.generation import batch, slots
 from glulam.runtime import ModelRunner, SamplingConfig
-from glulam.testing import run_on_ranks
 
 pytestmark = [pytest.mark.gpu] * GPU
 
@@ -249,7 +249,7 @@ def generate_on_a_rank():
 @pytest.mark.mpi
 @HERE
 def test_ranks_agree_with_one_rank_and_sample_alike_with_no_seed():
-    first, second = run_on_ranks(generate_on_a_rank, 2)
+    first, second = on_shared_ranks(generate_on_a_rank, 2)
     assert first == second
     assert (
         first[0] == [greedy(decoder(), prompt, 10) for prompt in prompts_of(1, 5, 40)] != first[1]

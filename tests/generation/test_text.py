@@ -6,13 +6,13 @@ import pytest
 import torch
 import transformers
 from support.decoders import tokens_of
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam import LLM, SamplingParams
 from glulam.generation.request import Request
 from glulam.generation.text import Transcript
 from glulam.hf.texts import checking_text
-from glulam.testing import run_on_ranks
 
 pytestmark = pytest.mark.hub
 
@@ -50,7 +50,7 @@ def test_greedy_tokens_are_transformers_alone_together_and_on_ranks(name):
     assert alone.text == tokenizer.decode(expected[0], skip_special_tokens=True)
     assert tokens_of(llm.generate(PROMPTS, STEPS)) == expected
     for ranks in (2, 4):
-        assert run_on_ranks(generate_on_a_rank, ranks, name) == [expected] * ranks
+        assert on_shared_ranks(generate_on_a_rank, ranks, name) == [expected] * ranks
 
 
 def test_a_chat_from_a_folder_ends_by_itself(tmp_path):
@@ -88,6 +88,11 @@ def test_a_character_of_three_tokens_is_never_cut():
     assert all(text.startswith(part) for part in seen)
 
 
+def losses_of(model, ids):
+    rows = zip(model(ids).cpu(), ids, strict=True)
+    return torch.stack([torch.nn.functional.cross_entropy(y[:-1], x[1:]) for y, x in rows])
+
+
 @pytest.mark.parametrize(("scheme", "rows"), [(None, 1), ("fp8", 16), ("int8_weight_only", 1)])
 def test_perplexity_through_the_engine_is_the_models(scheme, rows):
     """In FP8, a change in float32's last bit changes codes, and so a token's loss by about 0.18.
@@ -95,13 +100,13 @@ def test_perplexity_through_the_engine_is_the_models(scheme, rows):
     It takes 4,096 tokens for that noise to be well under 1% of the perplexity.
     """
     ids = llm_of(SMOLLM2).tokenizer.encode(checking_text().content[:24000])
-    ids = torch.tensor(ids[: rows * 256]).view(rows, 1, 256)
+    ids = torch.tensor(ids[: rows * 256]).view(rows, 256)
     model = glulam.load_model(SMOLLM2, "float32").requires_grad_(False)
-    model = glulam.quantize_model(model, scheme, [ids[0]]) if scheme else model
+    model = glulam.quantize_model(model, scheme, [ids[:1]]) if scheme else model
     engine = glulam.build(model, 100, "torch", max_batch_size=1, max_seq_len=256)
-    losses = [
-        sum(torch.nn.functional.cross_entropy(f(x)[0, :-1].cpu(), x[0, 1:]) for x in ids) / rows
-        for f in (model, engine)
+    losses = [  # the model widens its weights at each call, so it takes several rows at once
+        torch.cat([losses_of(f, x) for x in ids.split(batch)]).mean()
+        for f, batch in ((model, 4), (engine, 1))
     ]
     assert losses[0].exp() < 40
     assert abs((losses[1] - losses[0]).exp() - 1) < 0.01

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.backends import DTYPES, GPU, HERE
 from support.cases import assert_same
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam.backends.tensorrt import api
@@ -17,7 +18,6 @@ from glulam.graph.node import Node
 from glulam.graph.ops import OPS, Op
 from glulam.graph.ops.record import SAMPLE_AXIS, N, define, given_axis, no_axis
 from glulam.graph.shapes import Dim, Spec, bind, may_equal, spec_of
-from glulam.testing import run_on_ranks
 
 BUILT_IN = [name for name, op in OPS.items() if op.is_built_in]
 ACROSS_RANKS = [name for name in BUILT_IN if "group" in OPS[name].attributes]
@@ -134,7 +134,7 @@ def check_on_ranks(backend, folder):
 @pytest.mark.parametrize("backend", ["torch", "triton", "tensorrt"])
 @HERE
 def test_the_same_across_two_ranks(backend, tmp_path):
-    assert run_on_ranks(check_on_ranks, 2, backend, tmp_path) == [len(ACROSS_RANKS)] * 2
+    assert on_shared_ranks(check_on_ranks, 2, backend, tmp_path) == [len(ACROSS_RANKS)] * 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import oracle
 from support.models import LAYERS, VOCABULARY, inputs_of, small_model
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam.checkpoint import accelerate, load_mlp, save_checkpoint
@@ -227,7 +228,7 @@ def test_two_ranks_generate_the_same_tokens():
     whole = sum(p.numel() for p in model.parameters())
     share = sum(p.numel() for name, p in model.named_parameters() if "mlp" in name) // 2
     expected = greedy(model), outputs(accelerate(model, "fp8", [IDS]))
-    for tokens, logits, size in run_on_ranks(generate_in_parallel, 2):
+    for tokens, logits, size in on_shared_ranks(generate_in_parallel, 2):
         assert torch.equal(tokens, expected[0])
         assert oracle.relative_error(logits, expected[1]) < 1e-3
         assert size == whole - share

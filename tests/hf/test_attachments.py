@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save
 from support import oracle
 from support.models import FFN, HIDDEN, VOCABULARY, inputs_of, small_model
+from support.ranks import on_shared_ranks
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrize, prune
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,7 +18,6 @@ import glulam
 from glulam.checkpoint import accelerate, load_mlp, save_checkpoint
 from glulam.errors import ArgumentError, GlulamError
 from glulam.layers import MLP
-from glulam.testing import run_on_ranks
 
 IDS = torch.arange(2, 26).view(2, 12) * 7 % (VOCABULARY - 2) + 2
 TARGETS = {
@@ -388,6 +388,6 @@ def hook_and_wrap_a_shard():
 
 @pytest.mark.mpi
 def test_a_shard_runs_hooks_on_its_channels_and_refuses_a_wrapper():
-    for result, channels in run_on_ranks(hook_and_wrap_a_shard, 2):
+    for result, channels in on_shared_ranks(hook_and_wrap_a_shard, 2):
         assert_near(result, run(small_model("phi3")))
         assert channels == FFN // 2

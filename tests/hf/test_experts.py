@@ -7,6 +7,7 @@ import torch
 from support import oracle
 from support.families import SPARSE, family_model, their_blocks, their_logits, token_ids
 from support.models import assert_same_layer
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam import accelerate
@@ -14,7 +15,6 @@ from glulam.errors import ArgumentError, CheckpointError
 from glulam.hf.hosts import mlps_of
 from glulam.hf.quality import quantize_and_compare
 from glulam.layers import MOE
-from glulam.testing import run_on_ranks
 
 
 @pytest.mark.parametrize("variant", SPARSE)
@@ -104,5 +104,5 @@ def logits_on_a_rank(ids):
 def test_two_ranks_divided_either_way():
     ids = token_ids()
     expected = their_logits(family_model("deepseek-v3"), ids)
-    for results in run_on_ranks(logits_on_a_rank, 2, ids):
+    for results in on_shared_ranks(logits_on_a_rank, 2, ids):
         torch.testing.assert_close(results, [expected] * 2, atol=1e-4, rtol=0)

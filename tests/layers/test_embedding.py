@@ -4,11 +4,11 @@ import pytest
 import torch
 from support.backends import GPU, HERE
 from support.launches import Function
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam.errors import ArgumentError
 from glulam.layers import ColumnLinear, Embedding, PromptTuningEmbedding
-from glulam.testing import run_on_ranks
 
 IDS = torch.tensor([[0, 6, 3, 4], [5, 5, 1, 2]]).int()
 PROMPTED = torch.tensor([[7, 8, 3, 4], [8, 7, 6, 0]]).int()
@@ -62,7 +62,7 @@ def check_on_ranks():
 def test_two_ranks_give_the_same_rows_and_refuse_the_same_ids():
     shapes = [[4, 5], [7, 3], [4, 5]]
     error = "Embedding: the index 7 is outside an axis of length 7"
-    assert run_on_ranks(check_on_ranks, 2) == [(shapes, [error] * 2)] * 2
+    assert on_shared_ranks(check_on_ranks, 2) == [(shapes, [error] * 2)] * 2
 
 
 def test_a_layer_made_for_a_rank_holds_its_share():

@@ -4,12 +4,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam.distributed.heads import QkvSplit
 from glulam.layers import Attention
 from glulam.quantization import SCHEMES
-from glulam.testing import assert_close, run_on_ranks
+from glulam.testing import assert_close
 
 HIDDEN = 48
 MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
@@ -149,6 +150,6 @@ def quantize_in_both_orders():
 
 @pytest.mark.mpi
 def test_quantizing_after_sharding_is_the_same_as_before():
-    for pairs in run_on_ranks(quantize_in_both_orders, 2):
+    for pairs in on_shared_ranks(quantize_in_both_orders, 2):
         for actual, expected in pairs:
             assert_close(actual, expected)

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.cases import MODES, assert_same, check
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam import functional as fn
@@ -12,7 +13,7 @@ from glulam.errors import ArgumentError
 from glulam.functional.collectives import AllReduceFusionOp, AllReduceParams, reduce_scatter
 from glulam.layers import MLP, FusedGatedMLP, GatedMLP, RowLinear
 from glulam.quantization import SCHEMES
-from glulam.testing import assert_close, run_on_ranks
+from glulam.testing import assert_close
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
 GAIN = torch.linspace(0.5, 1.5, 8)
@@ -132,7 +133,8 @@ def collectives():
 
 @pytest.mark.mpi
 def test_ranks_fuse_a_norm_and_scatter_a_sum():
-    assert run_on_ranks(collectives, 2) == [[half.tolist()] * 2 for half in (3 * X[2:], 3 * X[:2])]
+    expected = [[half.tolist()] * 2 for half in (3 * X[2:], 3 * X[:2])]
+    assert on_shared_ranks(collectives, 2) == expected
 
 
 def test_a_parameter_knows_if_it_was_set_and_gives_numpy_data():

@@ -11,6 +11,7 @@ from support.backends import EIGHT_BIT, GPU, HERE, can_run, engine_for, quantize
 from support.cases import assert_same
 from support.experts import block, choose, reference
 from support.oracle import relative_error
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam import Mapping
@@ -20,7 +21,6 @@ from glulam.functional.experts import route
 from glulam.graph.ops import OPS
 from glulam.layers import MOE, MoeConfig, Routing, SharedMoE
 from glulam.quantization.schemes import SCHEMES
-from glulam.testing import run_on_ranks
 
 MODES = MoeConfig.ExpertScaleNormalizationMode
 DEEPSEEK = Routing(
@@ -260,7 +260,7 @@ def divided_every_way(backend, ep_sizes, rows):
 def test_ranks_that_divide_experts_channels_or_both_give_the_whole_result(
     backend, size, ep_sizes, rows
 ):
-    for errors in run_on_ranks(divided_every_way, size, backend, ep_sizes, rows):
+    for errors in on_shared_ranks(divided_every_way, size, backend, ep_sizes, rows):
         for (_, dtype, scheme), error in errors.items():
             exact = not scheme or (scheme.startswith("late") and scheme[5:] != "fp8")
             assert error < (MOST_ERROR[dtype] if exact else 4e-2), (dtype, scheme)

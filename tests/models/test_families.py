@@ -7,12 +7,12 @@ import pytest
 import torch
 from support.families import LIMIT, VARIANTS, family_model, their_logits, token_ids
 from support.models import assert_same_layer, from_hub
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam.checkpoint.decoder_config import llama_config, settings_of
 from glulam.checkpoint.decoders import DECODERS
 from glulam.checkpoint.text import end_tokens
-from glulam.testing import run_on_ranks
 
 
 def assert_matches(ours, theirs, ids=None):
@@ -152,7 +152,7 @@ def test_uneven_heads_and_vocabulary_on_real_ranks(size, tmp_path):
     for variant, theirs in models.items():
         theirs.save_pretrained(tmp_path / variant)
         (tmp_path / variant / "tokenizer.json").write_text(variant)
-    results = run_on_ranks(on_ranks, size, tmp_path, ids)
+    results = on_shared_ranks(on_ranks, size, tmp_path, ids)
     for variant, theirs in models.items():
         for logits in results:
             torch.testing.assert_close(

@@ -10,6 +10,7 @@ from support.experts import block, reference
 from support.four_bits import INT4, VARIANTS, in_variant
 from support.models import assert_same_layer, rank_of
 from support.oracle import relative_error
+from support.ranks import on_shared_ranks
 from support.sharding import my_mapping
 
 import glulam
@@ -21,7 +22,7 @@ from glulam.layers import MLP, MOE, ColumnLinear, GatedMLP, MoeConfig, RowLinear
 from glulam.quantization import SCHEMES
 from glulam.quantization.formats import Quantized
 from glulam.quantization.packed import Packed, pack
-from glulam.testing import assert_close, run_on_ranks
+from glulam.testing import assert_close
 
 FOUR_BIT = [name for name, scheme in SCHEMES.items() if scheme.is_packed]
 
@@ -220,7 +221,7 @@ def compare_on_ranks(backend):
     "backend", ["torch", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("triton", "tensorrt"))]
 )
 def test_two_ranks_give_the_torch_backends_result(backend):
-    run_on_ranks(compare_on_ranks, 2, backend)
+    on_shared_ranks(compare_on_ranks, 2, backend)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

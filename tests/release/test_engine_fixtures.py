@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.cases import assert_same
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam.backends.tensorrt import api
@@ -19,7 +20,6 @@ from glulam.runtime import saving
 from glulam.runtime.loading import verify_files
 from glulam.runtime.storage.config import FORMAT_VERSION
 from glulam.testing import assert_close
-from glulam.testing.ranks import run_on_ranks
 
 ENGINES = Path(__file__).parents[1] / "fixtures" / "engines"
 BUILDS = {  # backend, scheme, ranks
@@ -65,7 +65,7 @@ def test_an_old_engine_runs(version, name, device):
 @every_format
 @pytest.mark.mpi
 def test_an_old_engine_of_two_ranks_runs(version):
-    for result in run_on_ranks(run, 2, ENGINES / f"format{version}" / "torch-fp8-tp2"):
+    for result in on_shared_ranks(run, 2, ENGINES / f"format{version}" / "torch-fp8-tp2"):
         assert_close(result, exact(), scheme="fp8")
 
 

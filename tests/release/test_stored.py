@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from support import frozen
 from support.backends import GPU, can_run
 from support.networks import needs_tensorrt, run_plan
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam.errors import ArgumentError
-from glulam.testing import run_on_ranks
 from glulam.testing.compare import ROUNDING, SAME_SCHEME, measure
 
 STORED = Path(__file__).parents[1] / "fixtures" / "8d316cb"
@@ -39,7 +39,7 @@ def on_each_backend(name):
 def test_an_engine_gives_its_recorded_result(backend, name):
     arguments = STORED / "engines" / f"{backend}-{name}", RESULTS[f"{name}.x"]
     if name == "two-ranks":
-        results = run_on_ranks(frozen.run_my_rank, 2, *arguments)
+        results = on_shared_ranks(frozen.run_my_rank, 2, *arguments)
     else:
         results = [frozen.run_my_rank(*arguments)]
     for y in results:

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from support.models import assert_same_layer
+from support.ranks import on_shared_ranks
 from support.sharding import my_mapping
 
 import glulam
 from glulam import functional as fn
 from glulam.layers import MLP, ColumnLinear, GatedMLP, RowLinear, shard_together
-from glulam.testing import assert_close, run_on_ranks
+from glulam.testing import assert_close
 
 HALF = glulam.Mapping(2, 1, tp_size=2)
 
@@ -174,7 +175,7 @@ def check_on_a_rank():
 
 @pytest.mark.mpi
 def test_each_gives_the_whole_models_result_on_two_ranks():
-    assert run_on_ranks(check_on_a_rank, 2) == [128, 128]
+    assert on_shared_ranks(check_on_a_rank, 2) == [128, 128]
 
 
 @pytest.mark.parametrize("name", MODELS)

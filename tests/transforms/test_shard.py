@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import oracle
 from support.models import assert_same_layer, write_llama
+from support.ranks import on_shared_ranks
 
 import glulam
 from glulam.checkpoint import load_mlp, save_checkpoint
@@ -11,7 +12,6 @@ from glulam.checkpoint.tensors import Stored
 from glulam.errors import ArgumentError
 from glulam.layers import MLP, ColumnLinear, GatedMLP, RowLinear
 from glulam.quantization import SCHEMES
-from glulam.testing import run_on_ranks
 
 EVERY = [None, *SCHEMES]
 
@@ -161,7 +161,7 @@ def on_real_ranks(folder):
 
 @pytest.mark.mpi
 def test_on_two_ranks_the_bias_is_added_once_and_quantizing_commutes_with_sharding(tmp_path):
-    for results in run_on_ranks(on_real_ranks, 2, tmp_path):
+    for results in on_shared_ranks(on_real_ranks, 2, tmp_path):
         assert list(results) == EVERY
         for scheme, (packed, bias) in results.items():
             assert packed == pytest.approx(9.2396, rel=0.06 if scheme else 1e-5)

@@ -4,13 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.launches import Function
+from support.ranks import on_shared_ranks
 from support.sharding import my_mapping
 from torch import nn
 
 import glulam
 from glulam.errors import ArgumentError
 from glulam.layers import ColumnLinear
-from glulam.testing import assert_close, run_on_ranks
+from glulam.testing import assert_close
 
 transformers = pytest.importorskip("transformers")
 
@@ -142,7 +143,7 @@ def results_on_a_rank(encoder, x):
 @pytest.mark.mpi
 def test_it_does_so_on_two_ranks():
     theirs, x = seeded(), mels(3, 30)
-    for floats, quantized in run_on_ranks(results_on_a_rank, 2, ours_like(theirs), x):
+    for floats, quantized in on_shared_ranks(results_on_a_rank, 2, ours_like(theirs), x):
         assert_close(floats, expected(theirs, x))
         assert_close(quantized, expected(theirs, x), scheme="fp8_rowwise")
 
