@@ -99,6 +99,7 @@ def test_one_call_quantizes_it(backend):
 
 
 def check_on_ranks(backend):
+    torch.manual_seed(0)  # every rank must draw the same inputs
     mapping = glulam.Mapping(2, glulam.mpi_rank(), tp_size=2)
     part = glulam.shard(bert.from_hugging_face(seeded(), "float16"), mapping)
     return check(part, backend).mapping.rank, part.layers[0].attention.num_attention_heads
