@@ -111,6 +111,20 @@ def test_each_kind_compiles_and_fits(sm, name, instruction, kilobytes):
     assert max(kernel["shared"] for kernel in kernels) <= kilobytes * 1024
 
 
+def launch_the_largest_tile():
+    """It stores FP8 codes for a layer that takes those, and otherwise bfloat16."""
+    wide, narrow = (ColumnLinear(*size, dtype="bfloat16") for size in ((512, 4096), (4096, 16)))
+    first, x = in_variant(wide, "128"), torch.zeros(1024, 512).bfloat16()
+    second = glulam.quantize_model(narrow, "fp8", [torch.ones(1, 4096).bfloat16()])
+    for module in (torch.nn.Sequential(first, second), first):
+        glulam.build(module, backend="triton")(x)
+
+
+def test_the_largest_tile_fits_whatever_it_stores():
+    sizes = [kernel["shared"] for kernel in compile_launches(launch_the_largest_tile)]
+    assert 216 * 1024 < max(sizes) <= 227 * 1024
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("variant", KINDS)

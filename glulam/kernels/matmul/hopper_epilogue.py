@@ -95,7 +95,8 @@ def _store(y, place, channel, extras, P: gl.constexpr, T: gl.constexpr):
     if not T.is_staged:
         y = rounded(y, inside, extras, P, out.dtype.element_ty)
         # A tile that widens has its tokens across the threads, which would write 2 bytes each.
-        if T.widens and T.tokens >= 64 and y.dtype != gl.float32:
+        # To convert FP8 codes would take more shared memory than the ring leaves.
+        if T.widens and T.tokens >= 64 and y.dtype.primitive_bitwidth == 16:
             y = gl.convert_layout(y, _in_short_rows(y.shape[1], y.dtype))
         _store_rows(out, y, place, channel, P.channels, P, T)
     elif P.block and extras.out_scale is not None:
