@@ -12,7 +12,9 @@ from glulam.kernels.matmul.hopper_sums import step_count
 from glulam.kernels.matmul.pairs import expert_at, moved, place_count, tokens_at
 from glulam.kernels.operands import prefetch
 
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # before 3.9
+# Before Triton 3.9, each had the longer name.
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -115,7 +117,7 @@ def _gather(x, w, ring, extras, tokens, P: gl.constexpr, T: gl.constexpr):
                 inside = pair < tokens
                 if P.depth % T.depth:
                     inside &= start + across < P.depth
-                async_copy.async_copy_global_to_shared(xs.index(slot), rows + start, inside, ".cg")
+                _async_load(xs.index(slot), rows + start, inside, ".cg")
                 async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
                 count += 1
     gdc_launch_dependents()
