@@ -41,9 +41,11 @@ class PackedWeight:
         self._t, self._format, self._dtype, self._expert = t, format, dtype, expert
         self._parts = dict(zip(format.parts, parts, strict=True))
         self._rows = unnamed(parts[0].shape)[-2]
+        # TensorRT-RTX sums in float16, which leaves no precision to spare for a rounded weight.
+        self._in_float32 = dtype == torch.float16 and "global_scale" in self._parts
 
     def times(self, x: ITensor) -> ITensor:
-        """[tokens, in] -> [tokens, out], in float32 if there are zero points."""
+        """[tokens, in] -> [tokens, out], in float32 with zero points or for NVFP4 in float16."""
         add, depth = self._t.add, x.shape[-1]
         how, layout = add.trt.MatrixOperation, self._layout(depth)
         if self._dtype == torch.float16:
@@ -51,6 +53,7 @@ class PackedWeight:
         if layout.moves(depth):
             columns = self._of_the_order(layout, "columns", lambda own: own.clamp(min=0).int())
             x = add.output("add_gather", x, columns, 1)
+        x = add.cast(x, torch.float32) if self._in_float32 else x
         y = add.output("add_matrix_multiply", x, how.NONE, self._widened(layout, x), how.TRANSPOSE)
         if y.shape[-1] > self._rows:
             y = add.narrow(y, 1, 0, self._rows)
@@ -94,8 +97,8 @@ class PackedWeight:
             return tall(layout.codes(packed)) ^ format.parts["codes"].padding
 
         def scales(scale: torch.Tensor) -> torch.Tensor:
-            scale = scale if format.exponent_scale else self._multipliers(scale).to(self._dtype)
-            return tall(layout.by_block(scale))
+            scale = layout.by_block(scale)
+            return tall(scale.to(self._dtype) if format.is_integer else scale)
 
         scale = self._constant(
             "scale", "blocks", scales, types.E8M0 if format.exponent_scale else None
@@ -103,22 +106,26 @@ class PackedWeight:
         weight = self._constant(
             "codes", "blocks", codes, types.INT4 if format.is_integer else types.FP4
         )
+        if "global_scale" in self._parts:
+            # That cannot come after the product: TensorRT-RTX 1.6 gave wrong results for a 16-bit
+            # product that was cast to float32 and multiplied by a constant for each row.
+            def rows(overall: torch.Tensor) -> torch.Tensor:
+                return tall(format.group_scales(torch.full_like(overall, 1 / UNIT), overall))
+
+            scale = add.dq(scale, self._late_unit(x), torch.float32)
+            values = add.dq(weight, scale, torch.float32, 1)
+            values = add.binary("PROD", values, self._constant("global_scale", "rows", rows))
+            return values if self._in_float32 else add.cast(values, self._dtype)
         values = add.dq(weight, scale, self._dtype, 1)
         if format.is_integer and self._dtype == torch.float32:
             # TensorRT-RTX 1.6 would fuse this with the product, and then find no kernel for that.
-            # A factor of 1 that it cannot know at the build keeps the two apart.
-            one = add.binary("DIV", add.late_unit(add.unary("ABS", x)), UNIT)
-            return add.binary("PROD", values, one)
+            return add.binary("PROD", values, add.binary("DIV", self._late_unit(x), UNIT))
         return values
 
-    def _multipliers(self, scale: torch.Tensor) -> torch.Tensor:
-        """The groups' scales, with any global one.
-
-        That cannot come after the product: TensorRT-RTX 1.6 gave wrong results for a 16-bit
-        product that was cast to float32 and multiplied by a constant.
-        """
-        overall = self._value("global_scale") if "global_scale" in self._parts else None
-        return self._format.group_scales(scale, overall)
+    def _late_unit(self, x: ITensor) -> ITensor:
+        """`UNIT`, in a form that TensorRT cannot know at the build."""
+        add = self._t.add
+        return add.late_unit(add.unary("ABS", add.cast(x, torch.float32)))
 
     def _offsets(self, x: ITensor, layout: Regrouping, depth: int) -> ITensor:
         """x (w - z) is x w less the product of each block's sum of x with z. This is the latter."""
@@ -138,7 +145,8 @@ class PackedWeight:
 
     def _check_range(self) -> None:
         """TensorRT widens codes and scales to the layer's dtype. The other backends do not."""
-        largest = self._multipliers(self._value("scale")).abs().max()
+        overall = self._value("global_scale") if "global_scale" in self._parts else None
+        largest = self._format.group_scales(self._value("scale"), overall).abs().max()
         if largest * (MIDDLE if self._format.is_integer else 6) > torch.finfo(torch.float16).max:
             raise EngineError(
                 f"{self._t.add.path}: the 4-bit weight has values that float16 cannot hold, to "
