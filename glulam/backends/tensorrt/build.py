@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,9 @@ from glulam.errors import ArgumentError, EngineError, GlulamError
 from glulam.graph.network import Network
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port, read_dim_range
+
+_MISCOMPILED = re.compile(rb"__myl_\w*Fc\w*CastCast\b")
+"""A plan names each kernel after its steps. This is a product that ends with two casts."""
 
 
 def translator_into(network: Network, trt_network: Any) -> Translator:
@@ -72,7 +76,13 @@ def _build(trt_network: Any, config: Any) -> bytes:
         plan = trt_network.builder.build_serialized_network(trt_network, config)
     if plan is None:
         raise api.failure("build the engine")
-    return bytes(plan)
+    if _MISCOMPILED.search(plan := bytes(plan)) and api.is_rtx():
+        raise EngineError(
+            "TensorRT-RTX has fused a product with a rounding to 16 bits and a cast back to "
+            "float32, as for silu(linear(x)).float(), and such kernels have given wrong results; "
+            'give these layers float32, or use backend="triton"'
+        )
+    return plan
 
 
 def _build_refittable(trt_network: Any, config: Any) -> bytes:
