@@ -11,12 +11,13 @@ from support.decoders import decoder, greedy, prompts_of, tokens_of
 from support.families import family_model, token_ids
 from support.launches import kernels_of
 from support.oracle import relative_error
+from support.ranks import on_shared_ranks
 from support.sm90 import compile_launches
 
 import glulam
 from glulam.errors import ArgumentError
 from glulam.layers import ColumnLinear, GatedMLP, RowLinear
-from glulam.testing import assert_close, run_on_ranks
+from glulam.testing import assert_close
 
 IDS = token_ids(length=12)
 LIMITS = {"max_batch_size": 2, "max_seq_len": 32}
@@ -109,7 +110,7 @@ def test_ranks_give_pefts_logits(size, tmp_path):
         trained = save_adapter(theirs, tmp_path / name / "adapter", **options)
         cases[name] = tmp_path / name, hasattr(theirs.config, "num_experts_per_tok"), name != "dora"
         expected[name] = trained(input_ids=IDS).logits
-    for found in run_on_ranks(_divided, size, cases):
+    for found in on_shared_ranks(_divided, size, cases):
         assert {key[0] for key in found} == expected.keys()
         for key, logits in found.items():
             assert (logits - expected[key[0]]).abs().max() < 1e-4, key
@@ -132,7 +133,7 @@ def test_a_branch_follows_channels_that_a_later_scheme_moves(tmp_path):
     model = quantized(glulam.load_model(theirs), exclude=["dense", "proj", "gate"])
     model = quantized(glulam.apply_lora(model, adapter), "fp8_block", exclude=["qkv", "fc"])
     tokens = trained.generate(input_ids=IDS, max_new_tokens=4, do_sample=False)[:, 12:].tolist()
-    for logits, generated in run_on_ranks(_in_blocks, 2, tmp_path / "model", adapter):
+    for logits, generated in on_shared_ranks(_in_blocks, 2, tmp_path / "model", adapter):
         close(logits, model(IDS))
         assert generated == tokens
 

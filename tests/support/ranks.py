@@ -100,7 +100,8 @@ def serve(folder, owner):
         module, source, name, arguments = torch.load(call, weights_only=False)
         function = getattr(_import(module, source), name)
         torch.seed()  # as in new processes, the ranks draw different numbers
-        result = function(*pickle.loads(arguments))
+        with torch.enable_grad():  # which also undoes a function's own setting
+            result = function(*pickle.loads(arguments))
         sys.stdout.flush()
         post(result, folder / f"result{number}-{rank}")
         signal.alarm(0)

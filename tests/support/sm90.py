@@ -39,6 +39,7 @@ def compile_launches(function, *arguments, sm=90):
 def compiler():
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only takes time
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", __name__]
     process = subprocess.Popen(command, env=environment, start_new_session=True, **pipes)
