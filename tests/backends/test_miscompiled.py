@@ -1,35 +1,75 @@
-"""Plans that TensorRT-RTX builds and would run wrongly."""
+"""Networks of which TensorRT-RTX would make a kernel that gives wrong values."""
+
+import re
 
 import pytest
 import torch
 from support.launches import Function
-from support.networks import needs_tensorrt
-from torch.nn.functional import silu
+from support.networks import needs_tensorrt, plan_of, record, run_plan
+from torch.nn.functional import gelu, silu
 
 import glulam
+from glulam.backends.tensorrt.layers import Layers
 from glulam.errors import EngineError
 from glulam.layers import ColumnLinear
+from glulam.testing import assert_close
+
+pytestmark = needs_tensorrt
+GAINS = torch.linspace(0.5, 1.5, 256)
 
 
 def scaled_gate(x, a, b):
-    return silu((a(x).float() * 1.3).to(x.dtype)) * (b(x).float() * 1.7).to(x.dtype)
+    return silu((a(x).float() * GAINS).to(x.dtype)) * (b(x).float() * 1.7).to(x.dtype)
 
 
 def widened(x, a, b):
     return silu(a(x)).float()
 
 
-@needs_tensorrt
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize(
-    ("function", "scheme"), [(scaled_gate, "nvfp4_weight_only"), (widened, None)]
-)
-def test_a_product_that_ends_with_two_casts_is_refused(function, scheme, dtype):
-    linears = (ColumnLinear(256, 128, bias=False, dtype=dtype) for _ in range(2))
-    module, x = Function(function, *linears), torch.randn(40, 256).to(getattr(torch, dtype))
-    module = glulam.quantize_model(module, scheme) if scheme else module
-    with pytest.raises(EngineError, match="have given wrong results"):
-        glulam.build(module, backend="tensorrt", example=x)
-    assert (
-        glulam.build(module.float(), backend="tensorrt", example=x.float()).dtype == torch.float32
-    )
+def two_activations(x, a, b):
+    return silu(a(x)) + gelu(b(x * 2))
+
+
+def module_of(function, dtype, scheme=None):
+    module = Function(function, *(ColumnLinear(256, 256, False, dtype) for _ in range(2)))
+    module.hidden_size = 256
+    return glulam.quantize_model(module, scheme) if scheme else module
+
+
+def each_network(test):
+    networks = [(scaled_gate, "mxfp4_weight_only"), (widened, None), (two_activations, None)]
+    test = pytest.mark.parametrize(("function", "scheme"), networks)(test)
+    return pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])(test)
+
+
+@each_network
+def test_no_product_ends_with_two_casts(function, scheme, dtype):
+    plan = plan_of(*record(module_of(function, dtype, scheme), dtype), "tensorrt")
+    assert b"__myl_" in bytes(plan)
+    assert not re.search(rb"Fc\w*CastCast\b", bytes(plan))
+
+
+@each_network
+def test_a_plan_that_the_guards_do_not_mend_is_refused(function, scheme, dtype, monkeypatch):
+    monkeypatch.setattr(Layers, "guard_casts", lambda self: None)
+    with pytest.raises(EngineError, match="which it gets wrong"):
+        plan_of(*record(module_of(function, dtype, scheme), dtype), "tensorrt")
+
+
+def test_the_guards_are_not_taken_for_layers_of_the_user():
+    module, x = module_of(two_activations, torch.float16), torch.randn(4, 256).half()
+    builder, network = record(module, x.dtype)
+    unguarded = network.trt_network.num_layers
+    plan_of(builder, network, "tensorrt")
+    assert network.trt_network.num_layers > unguarded
+    assert_close(run_plan(plan_of(builder, network, "torch"), "torch", x=x)["y"], module(x))
+
+
+@pytest.mark.gpu
+@each_network
+@pytest.mark.parametrize("leading", [(300,), (3, 100)])
+def test_the_results_are_right(function, scheme, dtype, leading):
+    module, x = module_of(function, dtype, scheme), torch.randn(*leading, 256).to(dtype)
+    engine = glulam.build(module, 512, "tensorrt", example=x)
+    for rows in (x[:1], x):
+        assert_close(engine(rows.cuda()), module(rows), dtype=dtype)

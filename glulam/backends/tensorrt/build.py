@@ -22,9 +22,6 @@ from glulam.graph.network import Network
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port, read_dim_range
 
-_MISCOMPILED = re.compile(rb"__myl_\w*Fc\w*CastCast\b")
-"""A plan names each kernel after its steps. This is a product that ends with two casts."""
-
 
 def translator_into(network: Network, trt_network: Any) -> Translator:
     """A translator whose weights live as long as `trt_network`, which only points at them."""
@@ -61,7 +58,15 @@ def build_program(network: Network, options: Options) -> TensorRTProgram:
     trt_network.name = engine_name(translator.groups)
     if options.refit or options.named or config.get_flag(api.library().BuilderFlag.REFIT):
         refit.prepare(translator)
-    plan = (_build_refittable if options.refit else _build)(trt_network, config)
+    build = _build_refittable if options.refit else _build
+    if _is_miscompiled(plan := build(trt_network, config)):
+        guard = translator.add.guard_casts
+        network._counted(guard) if network._translator else guard()
+        if _is_miscompiled(plan := build(trt_network, config)):
+            raise EngineError(
+                "TensorRT-RTX ends a product with a rounding to 16 bits and a cast back to "
+                'float32, which it gets wrong; give the layers float32, or use backend="triton"'
+            )
     if options.has_own_profiles:  # only the engine can tell their ranges
         return TensorRTProgram(plan)
     outputs = tuple(_port(trt_network.get_output(i)) for i in range(trt_network.num_outputs))
@@ -76,13 +81,16 @@ def _build(trt_network: Any, config: Any) -> bytes:
         plan = trt_network.builder.build_serialized_network(trt_network, config)
     if plan is None:
         raise api.failure("build the engine")
-    if _MISCOMPILED.search(plan := bytes(plan)) and api.is_rtx():
-        raise EngineError(
-            "TensorRT-RTX has fused a product with a rounding to 16 bits and a cast back to "
-            "float32, as for silu(linear(x)).float(), and such kernels have given wrong results; "
-            'give these layers float32, or use backend="triton"'
-        )
-    return plan
+    return bytes(plan)
+
+
+def _is_miscompiled(plan: bytes) -> bool:
+    """TensorRT-RTX 1.6 gives wrong values from a kernel that ends a product with two casts.
+
+    A plan names each kernel after its steps. Guards would keep sound kernels from fusing too, so
+    only a network whose plan has such a name gets them.
+    """
+    return api.is_rtx() and bool(re.search(rb"__myl_\w*Fc\w*CastCast\b", plan))
 
 
 def _build_refittable(trt_network: Any, config: Any) -> bytes:

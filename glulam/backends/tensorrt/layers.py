@@ -60,6 +60,14 @@ class Layers:
         wanted = api.str_dtype_to_trt(dtype)
         return x if x.dtype == wanted else self.output("add_cast", x, wanted)
 
+    def guard_casts(self) -> None:
+        """Put a select that changes nothing before each cast of 16 bits to float32 so far."""
+        trt, layers = self.trt, map(self.network.get_layer, range(self.network.num_layers))
+        for cast in [layer for layer in layers if layer.type == trt.LayerType.CAST]:
+            x, y = cast.get_input(0), cast.get_output(0)
+            if x.dtype in (trt.float16, trt.bfloat16) and y.dtype == trt.float32:
+                cast.set_input(0, self.select(self.unary("ISNAN", x), x, x))
+
     def reshape(self, x: ITensor, shape: Sequence[int]) -> ITensor:
         """0 keeps an axis's length, and -1 takes what is left."""
         return self.output("add_shuffle", x, reshape_dims=tuple(shape))

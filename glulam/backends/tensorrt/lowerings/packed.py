@@ -107,8 +107,7 @@ class PackedWeight:
             "codes", "blocks", codes, types.INT4 if format.is_integer else types.FP4
         )
         if "global_scale" in self._parts:
-            # That cannot come after the product: TensorRT-RTX 1.6 gave wrong results for a 16-bit
-            # product that was cast to float32 and multiplied by a constant for each row.
+            # After the product, that scale would give every gate a kernel that build.py must undo.
             def rows(overall: torch.Tensor) -> torch.Tensor:
                 return tall(format.group_scales(torch.full_like(overall, 1 / UNIT), overall))
 
