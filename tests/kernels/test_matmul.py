@@ -222,6 +222,18 @@ def test_every_hopper_tile_reads_further_operands(scheme, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("scheme", WIDENED)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_weight_that_is_widened_once_gives_what_the_tiles_give(scheme, dtype):
+    mlp, x = GatedMLP(400, 656, "silu", dtype=dtype), torch.randn(2, 2100, 400).to(dtype)
+    module = quantized(with_residuals(mlp), scheme, x[0])
+    engine, x = glulam.build(module, backend="triton", example=x), x.cuda()
+    in_halves = torch.cat([engine(half[None]) for half in x])
+    for _ in range(3):
+        assert relative_error(engine(x) - x, in_halves - x) < 3e-3
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [None, *EIGHT_BIT])
 def test_the_general_path_that_other_gpus_take(scheme, monkeypatch):
     monkeypatch.setattr(tiles, "choose_tile", other_gpus_tile)

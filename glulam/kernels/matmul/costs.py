@@ -38,8 +38,10 @@ def tile_cycles(problem: Problem, tokens: int, tile: Tile, target: Target) -> fl
 
 def cublas_cycles(problem: Problem, tokens: int, target: Target) -> float:
     """It has shapes enough to keep every SM busy, but fetches nothing while another kernel ends."""
-    products = tokens * problem.columns * problem.row_bytes / _PRODUCT_BYTES / target.processors
-    return _overlapped(1.37 * products, 1.13 * _weight_cycles(problem), 0.23) + 3450
+    rows = tokens + -tokens % 128 / 2  # a ragged tile costs it about half of what is missing
+    products = rows * problem.columns * problem.row_bytes / _PRODUCT_BYTES / target.processors
+    fixed = 7350 if problem.interleave else 3450  # the gate's kernel cannot start early either
+    return _overlapped(1.37 * products, 1.13 * _weight_cycles(problem), 0.23) + fixed
 
 
 def gating_cycles(problem: Problem, tokens: int) -> float:

@@ -52,6 +52,8 @@ def _fetch_groups(groups, P: gl.constexpr):
 @gluon.constexpr_function
 def _early_steps(step_bytes, P, T):
     """With few tokens, the first of them must not queue for long behind the early weights."""
+    if P.fresh_weight:
+        return 0
     return T.stages if T.tokens >= 64 else (64 if P.group_size else 96) * 1024 // step_bytes
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,9 +21,15 @@ from glulam.kernels.matmul.streaming import add_splits, streaming_matmul
 from glulam.kernels.operands import as_rows
 from glulam.kernels.quantize import quantize
 from glulam.kernels.target import launches_early, target_of
-from glulam.quantization.formats import FP8_1X128, Format
+from glulam.quantization.formats import FP8_1X128, MXFP8, Format
 
 Tensor = torch.Tensor
+
+
+def _of_mxfp8(codes: Tensor, scales: Any) -> Tensor:
+    """The values of a matrix, which bfloat16 holds exactly."""
+    blocks: Any = {"input_scales": [scales.view(len(codes), -1)], "input_block": MXFP8.columns}
+    return activate(IDENTITY, codes, dtype=torch.bfloat16, dependent=True, **blocks)
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,13 @@ class Matmul:
         if tile.kernel == "ungated":
             y = Matmul(self.problem.ungated, self.dtype)(x, w, bias, x_scale, w_scale, pairs=pairs)
             return self._finished(self.formula, y.view(*leading, w.shape[-2]), out_scale, *others)
+        if tile.kernel == "widened":
+            if self.problem.exponent_scales:
+                x, w, x_scale, w_scale = _of_mxfp8(x, x_scale), _of_mxfp8(w, w_scale), None, None
+            else:
+                w = activate(IDENTITY, w, dtype=x.dtype, dependent=True)
+            product, x = replace(self, problem=self.problem.widened), x.view(*leading, -1)
+            return product(x, w, bias, x_scale, w_scale, None, out_scale, *others)
         whole_blocks = self.problem.block and tile.is_staged and tile.columns == 256
         if self.format == FP8_1X128 and whole_blocks:
             out_scale = x.new_empty((*leading, channels // 128), dtype=torch.float32)
@@ -109,11 +122,7 @@ class Matmul:
 
         out, w = y, w.view(torch.int16) if problem.group_size else w
         if problem.exponent_scales and not tile.scales_mxfp8_sums:  # once, not for each weight tile
-            scales: Any = {
-                "input_scales": [extras.x_scale.view(len(x), -1)],
-                "input_block": problem.block,
-            }
-            x = activate(IDENTITY, x, dtype=torch.bfloat16, dependent=early, **scales)
+            x = _of_mxfp8(x, extras.x_scale)
         if tile.splits > 1:
             out = x.new_empty((tile.splits, tokens, problem.columns), dtype=torch.float32)
         if tile.kernel == "hopper":

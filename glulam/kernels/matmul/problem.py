@@ -62,6 +62,8 @@ class Problem:
     """How many weights are stacked, if the tokens are pairs that each have one of them."""
     repeats: int = 1
     """Consecutive pairs that read one row of x."""
+    fresh_weight: bool = False
+    """Whether the kernel ahead writes the weight, so that none of it may be fetched early."""
 
     @property
     def may_take_cublas(self) -> bool:
@@ -105,13 +107,21 @@ class Problem:
         """The product alone, with gates and linear parts left as the weight has them."""
         return replace(self, channels=self.parts * self.channels, interleave=0)
 
+    @property
+    def widened(self) -> Problem:
+        """The product of 16-bit copies of 8-bit codes. Only the scales of blocks are in them."""
+        floats = replace(self, x_bytes=2, w_bytes=2, widen=False, fresh_weight=True)
+        unscaled = replace(floats, scale_rows=0, block=0, exponent_scales=False)
+        return unscaled if self.block else floats
+
 
 @dataclass(frozen=True)
 class Tile:
     """One program's share: `tokens` by `columns` of the product, `depth` of the sum at a step."""
 
     kernel: str
-    """One of "hopper", "streaming", "cublas" and "ungated". The last two apply no formula."""
+    """One of "hopper" and "streaming"; "cublas" and "ungated", which apply no formula; and
+    "widened", which makes a 16-bit copy of the weight and multiplies by that."""
     tokens: int = 0
     columns: int = 0
     depth: int = 0

@@ -52,6 +52,8 @@ def choose_tile(problem: Problem, tokens: int, target: Target) -> Tile:
         return _streaming(problem, tokens, target)
     if problem.group_size and tokens <= 16:
         return _few_of_four_bits(problem, tokens, target)
+    if problem.widen and not problem.group_size and tokens > 4096:
+        return Tile("widened")  # once, in place of once for each tile of tokens
     if problem.widen and tokens > 16:
         return _fastest(problem, tokens, target)[1]
     gates_apart = problem.interleave > 8  # so that only the widest tiles hold both parts
