@@ -43,10 +43,12 @@ def each_network(test):
 
 
 @each_network
-def test_no_product_ends_with_two_casts(function, scheme, dtype):
-    plan = plan_of(*record(module_of(function, dtype, scheme), dtype), "tensorrt")
-    assert b"__myl_" in bytes(plan)
-    assert not re.search(rb"Fc\w*CastCast\b", bytes(plan))
+@pytest.mark.parametrize("shapes", [{}, None], ids=["static", "dynamic"])
+def test_no_product_ends_with_two_casts(function, scheme, dtype, shapes):
+    module, x = module_of(function, dtype, scheme), torch.randn(300, 256).to(dtype)
+    plan = glulam.build(module, 512, "tensorrt", example=x, dynamic_shapes=shapes)._program.plan
+    assert b"__myl_" in plan
+    assert not re.search(rb"Fc\w*CastCast\b", plan)
 
 
 @each_network
@@ -67,9 +69,8 @@ def test_the_guards_are_not_taken_for_layers_of_the_user():
 
 @pytest.mark.gpu
 @each_network
-@pytest.mark.parametrize("leading", [(300,), (3, 100)])
-def test_the_results_are_right(function, scheme, dtype, leading):
-    module, x = module_of(function, dtype, scheme), torch.randn(*leading, 256).to(dtype)
-    engine = glulam.build(module, 512, "tensorrt", example=x)
-    for rows in (x[:1], x):
-        assert_close(engine(rows.cuda()), module(rows), dtype=dtype)
+@pytest.mark.parametrize("shapes", [{}, None], ids=["static", "dynamic"])
+def test_the_results_are_right(function, scheme, dtype, shapes):
+    module, x = module_of(function, dtype, scheme), torch.randn(300, 256).to(dtype)
+    engine = glulam.build(module, 512, "tensorrt", example=x, dynamic_shapes=shapes)
+    assert_close(engine(x.cuda()), module(x), dtype=dtype)

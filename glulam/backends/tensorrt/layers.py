@@ -66,7 +66,8 @@ class Layers:
         for cast in [layer for layer in layers if layer.type == trt.LayerType.CAST]:
             x, y = cast.get_input(0), cast.get_output(0)
             if x.dtype in (trt.float16, trt.bfloat16) and y.dtype == trt.float32:
-                cast.set_input(0, self.select(self.unary("ISNAN", x), x, x))
+                # With x on both sides, the builder would see through it where shapes are static.
+                cast.set_input(0, self.select(self.unary("ISNAN", x), self.unary("NEG", x), x))
 
     def reshape(self, x: ITensor, shape: Sequence[int]) -> ITensor:
         """0 keeps an axis's length, and -1 takes what is left."""
