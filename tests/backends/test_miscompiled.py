@@ -1,5 +1,6 @@
 """Networks of which TensorRT-RTX would make a kernel that gives wrong values."""
 
+import math
 import re
 
 import pytest
@@ -15,62 +16,105 @@ from glulam.layers import ColumnLinear
 from glulam.testing import assert_close
 
 pytestmark = needs_tensorrt
-GAINS = torch.linspace(0.5, 1.5, 256)
+GAINS = torch.linspace(0.5, 1.5, 128)
+STATIC = {}
+each_shape = pytest.mark.parametrize("shapes", [STATIC, None], ids=["static", "dynamic"])
 
 
 def scaled_gate(x, a, b):
-    return silu((a(x).float() * GAINS).to(x.dtype)) * (b(x).float() * 1.7).to(x.dtype)
-
-
-def widened(x, a, b):
-    return silu(a(x)).float()
+    return (silu((a(x).float() * GAINS).to(x.dtype)) * (b(x).float() * 1.7).to(x.dtype),)
 
 
 def two_activations(x, a, b):
-    return silu(a(x)) + gelu(b(x * 2))
+    return (silu(a(x)) + gelu(b(x * 2)),)
 
 
-def module_of(function, dtype, scheme=None):
-    module = Function(function, *(ColumnLinear(256, 256, False, dtype) for _ in range(2)))
-    module.hidden_size = 256
-    return glulam.quantize_model(module, scheme) if scheme else module
+def widened(x, a, b):
+    return (silu(a(x)).float(),)
 
 
-def each_network(test):
-    networks = [(scaled_gate, "mxfp4_weight_only"), (widened, None), (two_activations, None)]
-    test = pytest.mark.parametrize(("function", "scheme"), networks)(test)
+def widened_midway(x, a, b):
+    y = a(x) + x
+    return y.float(), y * x
+
+
+def exact_gelu(x, a, b):
+    return (gelu(a(x)) * x,)
+
+
+def gelu_by_hand(x, a, b):
+    y = a(x)
+    return (0.5 * y * (1.0 + (math.sqrt(2 / math.pi) * (y + 0.044715 * y**3.0)).tanh()) * x,)
+
+
+def engine_of(function, dtype, shapes, scheme=None):
+    """An engine, with its module and an input."""
+    module = Function(function, *(ColumnLinear(128, 128, not scheme, dtype) for _ in range(2)))
+    module = glulam.quantize_model(module, scheme) if scheme else module
+    x = torch.randn(300, 128).to(dtype)
+    return glulam.build(module, 512, "tensorrt", example=x, dynamic_shapes=shapes), module, x
+
+
+def check(engine, module, x):
+    for actual, expected in zip(engine(x.cuda()), module(x), strict=True):
+        assert_close(actual, expected, dtype=torch.half if x.dtype == torch.float else x.dtype)
+
+
+def each_with_two_casts(test):
+    networks = [(function, None) for function in (two_activations, widened, widened_midway)]
+    networks.append((scaled_gate, "mxfp4_weight_only"))
+    test = pytest.mark.parametrize(("function", "scheme"), networks)(each_shape(test))
     return pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])(test)
 
 
-@each_network
-@pytest.mark.parametrize("shapes", [{}, None], ids=["static", "dynamic"])
-def test_no_product_ends_with_two_casts(function, scheme, dtype, shapes):
-    module, x = module_of(function, dtype, scheme), torch.randn(300, 256).to(dtype)
-    plan = glulam.build(module, 512, "tensorrt", example=x, dynamic_shapes=shapes)._program.plan
+@each_with_two_casts
+def test_no_product_is_fused_with_two_casts(function, scheme, dtype, shapes):
+    plan = engine_of(function, dtype, shapes, scheme)[0]._program.plan
     assert b"__myl_" in plan
-    assert not re.search(rb"Fc\w*CastCast\b", plan)
+    assert not re.search(rb"Fc\w*CastCast", plan)
 
 
-@each_network
-def test_a_plan_that_the_guards_do_not_mend_is_refused(function, scheme, dtype, monkeypatch):
+@pytest.mark.gpu
+@each_with_two_casts
+def test_two_casts_after_a_product_are_right(function, scheme, dtype, shapes):
+    check(*engine_of(function, dtype, shapes, scheme))
+
+
+@pytest.mark.gpu
+def test_two_casts_after_a_convolution_are_right():
+    def function(x, convolution):
+        return (convolution(x).tanh().relu(),)
+
+    module = Function(function, torch.nn.Conv1d(32, 32, 3)).bfloat16()
+    x = torch.randn(2, 32, 128).bfloat16()
+    check(glulam.build(module, backend="tensorrt", example=x, dynamic_shapes=STATIC), module, x)
+
+
+def test_a_plan_that_the_guards_do_not_mend_is_refused(monkeypatch):
     monkeypatch.setattr(Layers, "guard_casts", lambda self: None)
     with pytest.raises(EngineError, match="which it gets wrong"):
-        plan_of(*record(module_of(function, dtype, scheme), dtype), "tensorrt")
+        engine_of(widened, torch.float16, STATIC)
 
 
 def test_the_guards_are_not_taken_for_layers_of_the_user():
-    module, x = module_of(two_activations, torch.float16), torch.randn(4, 256).half()
+    module = Function(
+        lambda x, a: silu(a(x)).float().abs(), ColumnLinear(128, 128, dtype="float16")
+    )
+    module.hidden_size, x = 128, torch.randn(4, 128).half()
     builder, network = record(module, x.dtype)
     unguarded = network.trt_network.num_layers
     plan_of(builder, network, "tensorrt")
     assert network.trt_network.num_layers > unguarded
-    assert_close(run_plan(plan_of(builder, network, "torch"), "torch", x=x)["y"], module(x))
+    assert_close(run_plan(plan_of(builder, network, "torch"), "torch", x=x)["y"], module(x).half())
+
+
+@pytest.mark.parametrize(("function", "step"), [(exact_gelu, b"Erf"), (gelu_by_hand, b"Tanh")])
+def test_no_gelu_vanishes_into_a_product(function, step):
+    assert re.search(rb"__myl_\w*" + step, engine_of(function, torch.float, None)[0]._program.plan)
 
 
 @pytest.mark.gpu
-@each_network
-@pytest.mark.parametrize("shapes", [{}, None], ids=["static", "dynamic"])
-def test_the_results_are_right(function, scheme, dtype, shapes):
-    module, x = module_of(function, dtype, scheme), torch.randn(300, 256).to(dtype)
-    engine = glulam.build(module, 512, "tensorrt", example=x, dynamic_shapes=shapes)
-    assert_close(engine(x.cuda()), module(x), dtype=dtype)
+@each_shape
+@pytest.mark.parametrize("function", [exact_gelu, gelu_by_hand])
+def test_a_bias_before_a_gelu_is_kept(function, shapes):
+    check(*engine_of(function, torch.float, shapes))

@@ -59,13 +59,13 @@ def build_program(network: Network, options: Options) -> TensorRTProgram:
     if options.refit or options.named or config.get_flag(api.library().BuilderFlag.REFIT):
         refit.prepare(translator)
     build = _build_refittable if options.refit else _build
-    if _is_miscompiled(plan := build(trt_network, config)):
+    if _fuses_with_product(plan := build(trt_network, config), b"CastCast|Etc"):
         guard = translator.add.guard_casts
         network._counted(guard) if network._translator else guard()
-        if _is_miscompiled(plan := build(trt_network, config)):
+        if _fuses_with_product(plan := build(trt_network, config), b"CastCast"):
             raise EngineError(
-                "TensorRT-RTX ends a product with a rounding to 16 bits and a cast back to "
-                'float32, which it gets wrong; give the layers float32, or use backend="triton"'
+                "TensorRT-RTX fuses a product with two casts in a row, which it gets wrong; "
+                'give the layers float32, or use backend="triton"'
             )
     if options.has_own_profiles:  # only the engine can tell their ranges
         return TensorRTProgram(plan)
@@ -84,13 +84,13 @@ def _build(trt_network: Any, config: Any) -> bytes:
     return bytes(plan)
 
 
-def _is_miscompiled(plan: bytes) -> bool:
-    """TensorRT-RTX 1.6 gives wrong values from a kernel that ends a product with two casts.
+def _fuses_with_product(plan: bytes, steps: bytes) -> bool:
+    """Whether TensorRT-RTX has a kernel in which these steps follow a matmul or a convolution.
 
-    A plan names each kernel after its steps. Guards would keep sound kernels from fusing too, so
-    only a network whose plan has such a name gets them.
+    Version 1.6 stores wrong values where those are two casts. A plan names each kernel after its
+    steps, and a long name ends in "Etc". Guards cost fusion, so only such a network gets them.
     """
-    return api.is_rtx() and bool(re.search(rb"__myl_\w*Fc\w*CastCast\b", plan))
+    return api.is_rtx() and bool(re.search(rb"__myl_\w*(Fc|Corr)\w*(%b)" % steps, plan))
 
 
 def _build_refittable(trt_network: Any, config: Any) -> bytes:

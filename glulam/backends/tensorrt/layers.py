@@ -61,11 +61,10 @@ class Layers:
         return x if x.dtype == wanted else self.output("add_cast", x, wanted)
 
     def guard_casts(self) -> None:
-        """Put a select that changes nothing before each cast of 16 bits to float32 so far."""
+        """Keep the casts of floats out of products' kernels, by selects that change nothing."""
         trt, layers = self.trt, map(self.network.get_layer, range(self.network.num_layers))
         for cast in [layer for layer in layers if layer.type == trt.LayerType.CAST]:
-            x, y = cast.get_input(0), cast.get_output(0)
-            if x.dtype in (trt.float16, trt.bfloat16) and y.dtype == trt.float32:
+            if (x := cast.get_input(0)).dtype in (trt.float16, trt.bfloat16, trt.float32):
                 # With x on both sides, the builder would see through it where shapes are static.
                 cast.set_input(0, self.select(self.unary("ISNAN", x), self.unary("NEG", x), x))
 
@@ -170,6 +169,13 @@ class Layers:
         small = self.binary("LESS", self.unary("ABS", x), 2.0**-8)
         return self.select(small, series, self.unary("LOG", self.binary("SUM", x, 1.0)))
 
+    def mirrored(self, odd: Callable[[str, ITensor], ITensor], op: str, x: ITensor) -> ITensor:
+        """An odd function as -f(-x), so that TensorRT-RTX 1.6 does not recognize a GELU in it.
+
+        It would fuse that with a float32 linear, and could then drop the bias.
+        """
+        return self.unary("NEG", odd(op, self.unary("NEG", x)))
+
     def power(self, base: ITensor, exponent: ITensor, dtype: torch.dtype) -> ITensor:
         """TensorRT's own takes no integers, so those are squared and multiplied, bit by bit."""
         if dtype.is_floating_point:
@@ -186,12 +192,14 @@ class Layers:
 
     def primitives(self) -> dict[str, Callable[..., ITensor]]:
         """Each op of a formula, on float32 tensors."""
-        unary = {name: name.upper() for name in ("abs", "erf", "exp", "log", "neg", "sqrt")}
+        unary = {name: name.upper() for name in ("abs", "exp", "log", "neg", "sqrt")}
         binary = {"add": "SUM", "sub": "SUB", "mul": "PROD", "div": "DIV", "gt": "GREATER"}
         return {
             **{name: partial(self.unary, op) for name, op in unary.items()},
             **{name: partial(self.binary, op) for name, op in binary.items()},
-            **{name: partial(self.activation, name.upper()) for name in ("sigmoid", "tanh")},
+            "erf": partial(self.mirrored, self.unary, "ERF"),
+            "tanh": partial(self.mirrored, self.activation, "TANH"),
+            "sigmoid": partial(self.activation, "SIGMOID"),
             "clamp_min": self.clamp_min,
             "clamp_max": self.clamp_max,
             "ge": lambda a, b: self.binary(
