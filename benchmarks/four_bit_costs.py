@@ -13,7 +13,7 @@ from expert_costs import step_seconds
 from safetensors.torch import save_file
 
 import glulam
-from glulam.bench.cases import FLOAT, TOKENS, Case, make_block
+from glulam.bench.cases import FLOAT, Case, make_block
 from glulam.bench.decode.cases import MODELS
 from glulam.bench.decode.contenders import our_model
 from glulam.bench.timing import Replay, copies_past_l2, time_in_turns
@@ -21,7 +21,7 @@ from glulam.generation.sources import usual_device
 from glulam.quantization import SCHEMES
 from glulam.testing import assert_close
 
-INT4, RANK = SCHEMES["int4_weight_only"], 16
+INT4, RANK, TOKENS = SCHEMES["int4_weight_only"], 16, (1, 16)
 VARIANTS = {
     "INT4 in groups of 128": INT4,
     "with zero points": INT4.varied(zero_points=True),
@@ -47,10 +47,10 @@ def replays_of(block, scheme):
 
 
 def report_variants():
-    block = make_block(Case(FLOAT), torch.device("cuda"))
+    block = make_block(Case(FLOAT, tokens=TOKENS), torch.device("cuda"))
     each = [replays_of(block, scheme) for scheme in VARIANTS.values()]
     for tokens, *replays in zip(TOKENS, *each, strict=True):
-        times = time_in_turns(dict(zip(VARIANTS, replays, strict=True)), rounds=5)
+        times = time_in_turns(dict(zip(VARIANTS, replays, strict=True)))
         print(f"{tokens} tokens:", ", ".join(f"{name} {us:.1f} us" for name, us in times.items()))
 
 
@@ -81,7 +81,7 @@ def report_model(shape):
     with tempfile.TemporaryDirectory() as folder:
         write_adapter(Path(folder), shape)
         plain, adapted = step_seconds(model), step_seconds(glulam.apply_lora(model, folder))
-    print(f"{plain * 1000:.3f} ms a step, and {adapted / plain - 1:+.0%} with an adapter")
+    print(f"{plain * 1000:.3f} ms a step, and {adapted / plain - 1:+.1%} with an adapter")
 
 
 if __name__ == "__main__":

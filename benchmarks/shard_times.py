@@ -28,19 +28,18 @@ def engines_for(scheme, ranks, x):
 
 def main(latency, bandwidth):
     x = torch.randn(max(TOKENS), HIDDEN, dtype=torch.bfloat16, device="cuda")
-    print(f"{torch.cuda.get_device_name()}; microseconds: shard + all-reduce (speed-up)")
-    print("| Scheme | Tokens |", " | ".join(f"TP {ranks}" for ranks in RANKS), "|")
+    print(torch.cuda.get_device_name())
+    header = [f"Shard at TP {p}" for p in RANKS] + [f"Speed-up at TP {p}" for p in RANKS[1:]]
+    print("| Scheme | Tokens |", " | ".join(header), "|")
     for scheme in (None, "fp8"):
         engines = {ranks: engines_for(scheme, ranks, x) for ranks in RANKS}
         for tokens in TOKENS:
             calls = {p: [partial(e, x[:tokens]) for e in engines[p]] for p in RANKS}
             times = time_in_turns({p: Replay(calls[p]) for p in RANKS})
-            cells = [scheme or "bfloat16", tokens, f"{times[1]:.0f}"]
+            cells = [scheme or "bfloat16", tokens, *(f"{times[p]:.0f}" for p in RANKS)]
             for p in RANKS[1:]:
                 summing = latency + 2 * (p - 1) / p * x[:tokens].nbytes / (bandwidth * 1e3)
-                cells.append(
-                    f"{times[p]:.0f} + {summing:.0f} ({times[1] / (times[p] + summing):.1f}x)"
-                )
+                cells.append(f"{times[1] / (times[p] + summing):.1f}")
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
