@@ -42,6 +42,7 @@ def candidates(problem, tokens):
     if tile.kernel != "streaming" and (tokens > 32 or tile.widens or problem.interleave > 8):
         others = [Tile("cublas")] * problem.suits_cublas
         others += [Tile("ungated")] * (problem.interleave > 8)
+        others += [Tile("widened")] * (problem.widen and not problem.group_size)
         return [*tiles._candidates(problem), *others]
     depths = {tile.depth} if problem.block == 128 else {tile.depth // 2, tile.depth, tile.depth * 2}
     options = itertools.product(depths, {2, 3, 4, tile.stages}, {1, tile.splits, 2 * tile.splits})

@@ -108,6 +108,19 @@ def test_the_guards_are_not_taken_for_layers_of_the_user():
     assert_close(run_plan(plan_of(builder, network, "torch"), "torch", x=x)["y"], module(x).half())
 
 
+def test_a_shape_that_is_computed_in_floats_gets_no_guard():
+    builder = glulam.Builder()
+    with glulam.net_guard(network := builder.create_network()):
+        x = glulam.Tensor("x", "float16", [-1, 128], {"tokens": [(1, 4, 16)], "hidden": [128]})
+        widened(x, ColumnLinear(128, 128, dtype="float16"), None)[0].mark_output("y")
+        add = Layers(network.trt_network)
+        lengths = add.binary("PROD", add.cast(add.lengths(x.trt_tensor, [0, 1]), torch.float), 2.0)
+        resize = add.add("add_resize", x.trt_tensor)
+        resize.set_input(1, add.cast(lengths, torch.int64))
+        network.trt_network.mark_output(resize.get_output(0))
+    assert b"Isna" in plan_of(builder, network, "tensorrt")
+
+
 @pytest.mark.parametrize(("function", "step"), [(exact_gelu, b"Erf"), (gelu_by_hand, b"Tanh")])
 def test_no_gelu_vanishes_into_a_product(function, step):
     assert re.search(rb"__myl_\w*" + step, engine_of(function, torch.float, None)[0]._program.plan)

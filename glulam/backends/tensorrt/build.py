@@ -58,15 +58,7 @@ def build_program(network: Network, options: Options) -> TensorRTProgram:
     trt_network.name = engine_name(translator.groups)
     if options.refit or options.named or config.get_flag(api.library().BuilderFlag.REFIT):
         refit.prepare(translator)
-    build = _build_refittable if options.refit else _build
-    if _fuses_with_product(plan := build(trt_network, config), b"CastCast|Etc"):
-        guard = translator.add.guard_casts
-        network._counted(guard) if network._translator else guard()
-        if _fuses_with_product(plan := build(trt_network, config), b"CastCast"):
-            raise EngineError(
-                "TensorRT-RTX fuses a product with two casts in a row, which it gets wrong; "
-                'give the layers float32, or use backend="triton"'
-            )
+    plan = (_build_refittable if options.refit else _build)(translator, config)
     if options.has_own_profiles:  # only the engine can tell their ranges
         return TensorRTProgram(plan)
     outputs = tuple(_port(trt_network.get_output(i)) for i in range(trt_network.num_outputs))
@@ -76,7 +68,23 @@ def build_program(network: Network, options: Options) -> TensorRTProgram:
     return TensorRTProgram(plan, describe(inputs, outputs, translator.groups, _steps(graph)))
 
 
-def _build(trt_network: Any, config: Any) -> bytes:
+def _build(translator: Translator, config: Any) -> bytes:
+    """The plan, which is built again with guards if it has a kernel that may be wrong."""
+    plan = _serialized(translator.network, config)
+    if not _fuses_with_product(plan, b"CastCast|Etc"):
+        return plan
+    del plan  # which holds the weights once more
+    network, guard = translator.source, translator.add.guard_casts
+    network._counted(guard) if network._translator else guard()
+    if _fuses_with_product(plan := _serialized(translator.network, config), b"CastCast"):
+        raise EngineError(
+            "TensorRT-RTX fuses a product with two casts in a row, which it gets wrong; "
+            'give the layers float32, or use backend="triton"'
+        )
+    return plan
+
+
+def _serialized(trt_network: Any, config: Any) -> bytes:
     with progress.monitored(config):
         plan = trt_network.builder.build_serialized_network(trt_network, config)
     if plan is None:
@@ -93,17 +101,17 @@ def _fuses_with_product(plan: bytes, steps: bytes) -> bool:
     return api.is_rtx() and bool(re.search(rb"__myl_\w*(Fc|Corr)\w*(%b)" % steps, plan))
 
 
-def _build_refittable(trt_network: Any, config: Any) -> bytes:
+def _build_refittable(translator: Translator, config: Any) -> bytes:
     """A plan for TensorRT's refitter where that can be had, and otherwise a plain one."""
     flag, obstacle = api.library().BuilderFlag.REFIT, api.refit_obstacle()
     if not obstacle:
         config.set_flag(flag)
         try:
-            return _build(trt_network, config)
+            return _build(translator, config)
         except EngineError as error:
             obstacle = str(error)
     config.clear_flag(flag)
-    plan = _build(trt_network, config)
+    plan = _build(translator, config)
     logger.warning(
         "TensorRT cannot make this engine refittable (%s), so refit_engine will build it again",
         obstacle,

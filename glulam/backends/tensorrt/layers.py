@@ -64,7 +64,8 @@ class Layers:
         """Keep the casts of floats out of products' kernels, by selects that change nothing."""
         trt, layers = self.trt, map(self.network.get_layer, range(self.network.num_layers))
         for cast in [layer for layer in layers if layer.type == trt.LayerType.CAST]:
-            if (x := cast.get_input(0)).dtype in (trt.float16, trt.bfloat16, trt.float32):
+            x = cast.get_input(0)
+            if x.dtype in (trt.float16, trt.bfloat16, trt.float32) and not x.is_shape_tensor:
                 # With x on both sides, the builder would see through it where shapes are static.
                 cast.set_input(0, self.select(self.unary("ISNAN", x), self.unary("NEG", x), x))
 
