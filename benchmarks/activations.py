@@ -23,7 +23,7 @@ from glulam.bench.timing import Replay, time_in_turns
 from glulam.errors import installed
 from glulam.ops.compute import FORMATS
 
-F, MANY, FEW = 12288, 8192, 16
+DEVICE, F, MANY, FEW = "cuda", 12288, 8192, 16
 LEAST_AGAINST_PEERS = 0.97
 
 PLAIN = {
@@ -119,16 +119,16 @@ def cases():
 @cache
 def data(tokens):
     def normal(width):
-        return 2 * torch.randn(tokens, width, device="cuda", dtype=torch.bfloat16)
+        return 2 * torch.randn(tokens, width, device=DEVICE, dtype=torch.bfloat16)
 
     return {
         "plain": normal(F),
         "dy": normal(F),
         "packed": normal(2 * F),
         "counts": (normal(2 * F) * 4096).int(),
-        "tokens": (torch.rand(tokens, 1, device="cuda") + 0.5) / 64,
-        "channels": (torch.rand(2 * F, device="cuda") + 0.5) / 64,
-        "static": torch.tensor([0.1], device="cuda"),
+        "tokens": (torch.rand(tokens, 1, device=DEVICE) + 0.5) / 64,
+        "channels": (torch.rand(2 * F, device=DEVICE) + 0.5) / 64,
+        "static": torch.tensor([0.1], device=DEVICE),
     }
 
 
@@ -170,7 +170,7 @@ def prepare(label, case, tokens):
 
 
 def microseconds(calls, repeats):
-    spare = torch.zeros(1, device="cuda")  # Replay wants floats back, and codes are none
+    spare = torch.zeros(1, device=DEVICE)  # Replay wants floats back, and codes are none
 
     def run(call):
         call()
