@@ -53,7 +53,7 @@ def choose_backend(name: str, dtypes: Iterable[torch.dtype] = ()) -> str:
 def _say_that_triton_is_faster() -> None:
     """Cached, so that it warns once."""
     logger.warning(
-        '"auto" chose TensorRT-RTX, which on this GPU takes 1.5 to 3.7 times as long as Triton; '
+        '"auto" chose TensorRT-RTX, which on this GPU is much slower than Triton; '
         'pass backend="fastest", or backend="tensorrt" if you need a plan'
     )
 
