@@ -88,7 +88,7 @@ class LowRank:
         (rank, depth), width, tokens = a.shape, len(b), x.shape[:-1].numel()
         if not 0 < tokens <= _MOST_TOKENS:
             return self.of_many(x, a, b)
-        height, ranks = max(next_power_of_2(tokens), 8), max(next_power_of_2(rank), 16)
+        height, ranks = max(next_power_of_2(tokens), 2), max(next_power_of_2(rank), 16)
         step, options = _TILE // 16, dependence(x.device, True)
         count = cdiv(depth, step)
         parts = x.new_empty((count, height, rank), dtype=torch.float32)

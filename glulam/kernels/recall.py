@@ -322,7 +322,7 @@ class Recall:
         options, shares = dependence(q.device, True), None
         with torch.cuda.device_of(q):
             if fresh and length == 1:
-                rows = max(16, triton.next_power_of_2(group))
+                rows = max(4, triton.next_power_of_2(group))
                 parts = min(max(2 * gpu.processors // (batch * kv_heads), 1), _MOST_SPLITS)
                 shares = q.new_empty(batch * heads * parts, padded + 16, dtype=torch.float32)
                 if self._arrivals is None:

@@ -54,7 +54,7 @@ def _early_steps(step_bytes, P, T):
     """With few tokens, the first of them must not queue for long behind the early weights."""
     if P.fresh_weight:
         return 0
-    return T.stages if T.tokens >= 64 else (64 if P.group_size else 96) * 1024 // step_bytes
+    return T.stages if T.tokens >= 64 else (32 if P.group_size else 96) * 1024 // step_bytes
 
 
 @gluon.jit

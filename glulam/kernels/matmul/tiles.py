@@ -141,7 +141,8 @@ def _general(problem: Problem, tokens: int, target: Target) -> Tile:
 def _streaming(problem: Problem, tokens: int, target: Target) -> Tile:
     tile = _general(problem, tokens, target)
     if problem.x_bytes == 4 and 8 * tile.count(problem, tokens) < target.processors:
-        tile = replace(tile, tokens=min(tokens, 16), columns=16)  # as for a router
+        height = min(tokens, 16)  # as for a router, whose few sums would leave more warps idle
+        tile = replace(tile, tokens=height, columns=16, warps=2 if height < 16 else tile.warps)
     programs = 4 if problem.widen and tokens <= 32 else 2  # for each SM
     splits = programs * target.processors // tile.count(problem, tokens)
     return replace(tile, splits=max(1, min(splits, problem.depth // (4 * tile.depth), 8)))
@@ -195,9 +196,9 @@ def _few_of_four_bits(problem: Problem, tokens: int, target: Target) -> Tile:
     splits = max(1, min(target.processors // (count * fold), 4, problem.depth // (1024 * fold)))
     tokens = max(tokens, 8 // fold)
     tile = _hopper_widening(problem, tokens, 512 if tokens * fold <= 16 else 256, splits, fold)
-    if tokens * fold > 8 or problem.group_size < 128:  # more scales would not fit the registers
-        return tile
-    return replace(tile, by_warp=True, stages=min(tile.stages, 4))  # small kernels fit beside it
+    by_warp = tokens * fold <= 8 and problem.group_size >= 128  # more scales would spill registers
+    # A short ring leaves room for the next kernel to start: 44 -> 41 us in NVFP4 at one token.
+    return replace(tile, by_warp=by_warp, stages=min(tile.stages, 3))
 
 
 def _hopper(
