@@ -59,13 +59,13 @@ class Cache(NamedTuple):
 
 
 @triton.jit
-def _locate(cache, length, start_stride):
-    """This program's keys, its values and its row's start, all moved into range."""
+def _locate(cache, head, length, start_stride):
+    """A head's keys and values, and the start of this program's row, all moved into range."""
     row = tl.program_id(2)
     slot = tl.load(cache.slots + row, cache_modifier=".cg")  # `_fetch` must leave no copy in L1
     start = tl.load(cache.starts + row * start_stride, cache_modifier=".cg")
     slot = tl.minimum(tl.maximum(slot, 0), cache.slot_count - 1)
-    first = (slot.to(tl.int64) * 2 * cache.HEADS + tl.program_id(1)) * cache.positions
+    first = (slot.to(tl.int64) * 2 * cache.HEADS + head) * cache.positions
     keys = cache.data + first * cache.SIZE
     values = cache.data + (first + cache.HEADS * cache.positions) * cache.SIZE
     return keys, values, tl.maximum(tl.minimum(start, cache.positions - length), 0)
@@ -112,7 +112,7 @@ def _keep(k, v, cache, keys, values, places, wanted):
 @triton.jit(do_not_specialize=["length", "start_stride"])
 def _write(fresh, angles, cache, length, start_stride, ROWS: tl.constexpr, DEPENDENT: tl.constexpr):
     await_inputs(DEPENDENT)
-    keys, values, start = _locate(cache, length, start_stride)
+    keys, values, start = _locate(cache, tl.program_id(1), length, start_stride)
     tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     k, v = _fresh(fresh, angles, cache, tokens, length)
     _keep(k, v, cache, keys, values, start + tokens, tokens < length)
@@ -157,7 +157,7 @@ def _fetch(angles, cache, start_stride, window, KEYS: tl.constexpr):
         prefetch(angles.sin + at)
     row: tl.constexpr = cache.SIZE * cache.data.dtype.element_ty.primitive_bitwidth // 8
     if row % 16 == 0:
-        located = _locate(cache, 1, start_stride)
+        located = _locate(cache, tl.program_id(1), 1, start_stride)
         first, end, _ = _share(located[2], cache, window, KEYS)
         size = tl.minimum(end - first, _FEWEST_KEYS) * row
         for done in range(0, size, 16384):
@@ -203,8 +203,10 @@ def _recall(
     if fresh is not None and DEPENDENT is not None:
         _fetch(angles, cache, start_stride, window, KEYS)
     await_inputs(DEPENDENT)
-    keys, values, start = _locate(cache, length, start_stride)
-    part, parts = tl.program_id(0), tl.num_programs(0)
+    part, parts, head = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    if fresh is None:  # heads take turns, or the last one's longest programs would start late
+        part, head = (head * parts + part) // cache.HEADS, (head * parts + part) % cache.HEADS
+    keys, values, start = _locate(cache, head, length, start_stride)
     channels, rows = tl.arange(0, cache.PADDED)[None, :], tl.arange(0, ROWS)[:, None]
     if fresh is None:
         top = (parts - 1 - part) * ROWS  # the last tokens have the most keys, so they go first
@@ -216,7 +218,7 @@ def _recall(
         seen_by_all, token = start, tl.zeros((1, 1), tl.int32)
         first, end, parts = _share(start, cache, window, KEYS)
         k, v = _fresh(fresh, angles, cache, token, length)
-    tokens, heads = rows // GROUP, tl.program_id(1) * GROUP + rows % GROUP
+    tokens, heads = rows // GROUP, head * GROUP + rows % GROUP
     q = _turned(queries, angles, cache, heads, tokens, length)
     if slopes is not None:
         slopes = tl.load(slopes + heads)
