@@ -97,6 +97,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def in_dtype(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.to(dtype)`, which takes microseconds even where it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def wide_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """x [..., in] times weight [out, in] transposed, with the sums left in float32."""
     if not x.is_cuda or x.itemsize != 2 or x.dtype != weight.dtype:

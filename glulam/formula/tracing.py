@@ -87,7 +87,7 @@ class Formula:
         """Run the steps with `table`'s version of each primitive."""
         values = list(inputs)
         for op, operands in self.steps:
-            values.append(table[op](*(values[x] if type(x) is int else x for x in operands)))
+            values.append(table[op](*[values[x] if type(x) is int else x for x in operands]))
         return [values[position] for position in self.results]
 
     def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:

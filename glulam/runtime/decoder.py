@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
@@ -143,7 +143,10 @@ class DecoderEngine(Engine):
 
     def step(self, *inputs: torch.Tensor) -> torch.Tensor:
         """The logits [batch, vocabulary] for `INPUTS`, with no checks, for the caller's graph."""
-        return self._run(self._used_of(inputs))[0][:, 0]
+        # With no graph to replay, a CPU would pay for autograd's bookkeeping at every operation.
+        torch_on_cpu = self.backend == "torch" and inputs[0].is_cpu
+        with torch.inference_mode() if torch_on_cpu else nullcontext():
+            return self._run(self._used_of(inputs))[0][:, 0]
 
     def _used_of(self, inputs: Sequence[Any]) -> list[Any]:
         """Of a value for each of `INPUTS`, those that this engine has."""

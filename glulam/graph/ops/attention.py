@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from glulam.dtypes import FLOATS, working_dtype
+from glulam.dtypes import FLOATS, in_dtype, working_dtype
 from glulam.graph.ops.record import (
     Draw,
     N,
@@ -93,11 +93,13 @@ def _rotary(
     x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *, interleaved: bool
 ) -> torch.Tensor:
     count, axis = cos.shape[-1], -1 if interleaved else -2
-    turned = x[..., : 2 * count].to(working_dtype(x.dtype))
+    is_whole = 2 * count == x.shape[-1]
+    turned = in_dtype(x if is_whole else x[..., : 2 * count], working_dtype(x.dtype))
     a, b = turned.unflatten(-1, (count, 2) if interleaved else (2, count)).unbind(axis)
-    cos, sin = cos[:, None], sin[:, None]
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(x.dtype)
-    return turned if 2 * count == x.shape[-1] else torch.cat([turned, x[..., 2 * count :]], -1)
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    turned = in_dtype(turned, x.dtype)
+    return turned if is_whole else torch.cat([turned, x[..., 2 * count :]], -1)
 
 
 def _rotary_samples(draw: Draw) -> Iterator[Sample]:

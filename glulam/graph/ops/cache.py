@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from glulam.dtypes import FLOATS, working_dtype
+from glulam.dtypes import FLOATS, in_dtype, working_dtype
 from glulam.errors import ArgumentError
 from glulam.graph.ops.record import Draw, N, Op, Sample, define, every_axis, expect, sample
 from glulam.graph.shapes import Dim, Spec, may_equal, spec_of
@@ -125,8 +125,8 @@ def _recall(
 ) -> torch.Tensor:
     def attend(q: torch.Tensor, held: torch.Tensor, ages: torch.Tensor | None) -> torch.Tensor:
         """`ages` [batch, 1, queries, keys] say how far each key lies before each query."""
-        k, v = held.to(working_dtype(q.dtype)).chunk(2, 1)
-        grouped = q.to(k.dtype).reshape(*k.shape[:2], -1, k.shape[3])
+        k, v = in_dtype(held, working_dtype(q.dtype)).chunk(2, 1)
+        grouped = in_dtype(q, k.dtype).reshape(*k.shape[:2], -1, k.shape[3])
         if ages is None:
             return scaled_dot_product_attention(grouped, k, v, scale=scale).reshape(q.shape)
         scores = (grouped * scale @ k.mT).view(*q.shape[:3], -1)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from glulam.dtypes import FLOATS, dtype_name, working_dtype
+from glulam.dtypes import FLOATS, dtype_name, in_dtype, working_dtype
 from glulam.formula.gates import GATE_SECOND, GateLayout
 from glulam.formula.tracing import Formula, trace
 from glulam.graph.ops.record import Draw, N, Op, Sample, define, expect, last_axis, no_axis, sample
@@ -25,7 +25,8 @@ def _pointwise_rule(*operands: Spec, formula: Formula, dtype: torch.dtype) -> Sp
 def _pointwise(
     *operands: torch.Tensor, formula: Callable[..., torch.Tensor], dtype: torch.dtype
 ) -> torch.Tensor:
-    return formula(*(x.to(working_dtype(dtype)) for x in operands)).to(dtype)
+    working = working_dtype(dtype)
+    return in_dtype(formula(*[in_dtype(x, working) for x in operands]), dtype)
 
 
 class Kind(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from glulam.dtypes import FLOATS, working_dtype
+from glulam.dtypes import FLOATS, in_dtype, working_dtype
 from glulam.graph.ops.record import (
     Draw,
     N,
@@ -83,7 +83,7 @@ def _normalize_rule(x: Spec, *, eps: float, centered: bool) -> Spec:
 
 def _normalize(x: torch.Tensor, *, eps: float, centered: bool) -> torch.Tensor:
     norm: Any = torch.nn.functional.layer_norm if centered else torch.nn.functional.rms_norm
-    return norm(x.to(working_dtype(x.dtype)), x.shape[-1:], eps=eps)
+    return norm(in_dtype(x, working_dtype(x.dtype)), x.shape[-1:], eps=eps)
 
 
 define(

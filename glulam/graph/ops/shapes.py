@@ -61,7 +61,9 @@ def _slice_rule(x: Spec, *, axis: int, start: Length, length: Length, step: int 
 
 
 def _slice(x: torch.Tensor, *, axis: int, start: int, length: int, step: int = 1) -> torch.Tensor:
-    _slice_rule(spec_of(x), axis=axis, start=start, length=length, step=step)
+    """The rule takes longer than the slice, so a plain one that clearly fits does without it."""
+    if not (step == 1 and 0 <= axis < x.dim() and 0 <= start <= start + length <= x.shape[axis]):
+        _slice_rule(spec_of(x), axis=axis, start=start, length=length, step=step)
     if step == 1 or length == 0:
         return x.narrow(axis, start if length else 0, length)
     low, high = sorted((start, start + (length - 1) * step))
