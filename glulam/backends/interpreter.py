@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import nullcontext
+from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from glulam.backends.cpu_weights import for_single_tokens
+from glulam.backends.cpu_decoder import shortcuts
 from glulam.backends.program import Description, Program, Step
 from glulam.graph.node import Graph, Node
 from glulam.graph.ports import Port
@@ -33,14 +34,29 @@ class Call(NamedTuple):
         if node.inputs and not dims_in(node.attrs) and node.effect != "counts":
             return Call(partial(node.compute, **node.attrs), node.inputs, (node,), (node,), kernel)
 
+        @lru_cache(maxsize=1)  # one step of a decoder has the lengths of the last
+        def attrs_at(*axes: tuple[str, int]) -> Any:
+            return bind(dict(node.attrs), dict(axes))
+
         def function(setting: tuple[torch.device, dict[str, int]], *operands: Any) -> Any:
-            with setting[0]:
-                y = node.compute(*operands, **bind(dict(node.attrs), setting[1]))
+            # A default device slows each operation, and only an op with no operand needs one.
+            with nullcontext() if operands else setting[0]:
+                y = node.compute(*operands, **attrs_at(*setting[1].items()))
             if node.effect == "counts":
                 setting[1][node.shape[0].name] = len(y)
             return y
 
         return Call(function, (_SETTING, *node.inputs), (node,), (node,), kernel)
+
+
+def _with_spent(calls: Sequence[Call], kept: Container[Node]) -> list[tuple[Call, list[Node]]]:
+    """Each call, with the values that it is the last to read."""
+    last_use = {x: index for index, call in enumerate(calls) for x in call.inputs if x}
+    spent: list[list[Node]] = [[] for _ in calls]
+    for node, index in last_use.items():
+        if node not in kept:
+            spent[index].append(node)
+    return list(zip(calls, spent, strict=True))
 
 
 class Interpreter(Program):
@@ -54,12 +70,10 @@ class Interpreter(Program):
         self.graph = graph
         self._calls = self._schedule()
         self._constants: dict[torch.device, dict[Node | None, Any]] = {}
-        last_use = {x: index for index, call in enumerate(self._calls) for x in call.inputs if x}
-        self._needs_setting = _SETTING in last_use
-        self._spent: list[list[Node]] = [[] for _ in self._calls]
-        for node, index in last_use.items():
-            if node not in graph.outputs.values():
-                self._spent[index].append(node)
+        self._needs_setting = any(_SETTING in call.inputs for call in self._calls)
+        self._on_gpu = self._on_cpu = _with_spent(self._calls, graph.outputs.values())
+        if self.backend == "torch" and any(node.op == "recall" for node in graph.nodes):
+            self._on_cpu = _with_spent(self._with_shortcuts(), graph.outputs.values())
         shown = (call for call in self._calls if call.nodes[0].op != "result")
         steps = [Step.of(call.nodes, call.kernel) for call in shown]
         self.description = Description.of(self.backend, graph, inputs, steps)
@@ -70,12 +84,17 @@ class Interpreter(Program):
         return graph
 
     def _schedule(self) -> list[Call]:
-        calls = [Call.in_torch(node) for node in self.graph.nodes if node.is_computed]
-        if any(node.op == "recall" for node in self.graph.nodes):
-            for index, call in enumerate(calls):
-                if (node := call.nodes[0]).op == "linear":
-                    calls[index] = call._replace(function=for_single_tokens(node, call.function))
-        return calls
+        return [Call.in_torch(node) for node in self.graph.nodes if node.is_computed]
+
+    def _with_shortcuts(self) -> list[Call]:
+        """A decoder's calls on a CPU, less the scales that a shortcut now finds for itself."""
+        found = shortcuts(self.graph)
+        calls = [
+            call._replace(**shortcut._asdict()) if (shortcut := found.get(call.nodes[0])) else call
+            for call in self._calls
+        ]
+        read = {*self.graph.outputs.values(), *(x for call in calls for x in call.inputs)}
+        return [call for call in calls if call.nodes[0].op != "scale" or call.nodes[0] in read]
 
     def device(self) -> torch.device | None:
         return next((x.device for x in self._state.values()), None)
@@ -105,7 +124,7 @@ class Interpreter(Program):
         if self._needs_setting:
             values[_SETTING] = device, self.graph.axes({k: x.shape for k, x in inputs.items()})
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            for call, spent in zip(self._calls, self._spent, strict=True):
+            for call, spent in self._on_cpu if device.type == "cpu" else self._on_gpu:
                 result = call.function(*[values[x] for x in call.inputs])
                 if len(call.outputs) > 1:
                     values.update(zip(call.outputs, result, strict=True))
