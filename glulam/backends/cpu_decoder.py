@@ -1,4 +1,4 @@
-"""Faster ways to compute a decoder's linears for a few tokens on a CPU.
+"""Faster ways to compute parts of a decoder for a few tokens on a CPU.
 
 There, decoding a weight takes far longer than its product, and every small torch operation counts.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,12 +32,14 @@ class Shortcut(NamedTuple):
 
 
 def shortcuts(graph: Graph) -> dict[Node, Shortcut]:
-    """For the linears and their quantized inputs. Float32 weights are laid out anew, in place.
+    """For the linears, their quantized inputs and the rotary embeddings.
 
-    A quantized weight gets its copy at its first use, as long as the engine stays within half of
-    its rank's share of the memory. The other weights are decoded at each call.
+    Float32 weights are laid out anew, in place. A quantized weight gets a copy at its first use, as
+    long as the engine stays within half of its rank's share of the memory. The other weights are
+    decoded at each call.
     """
     found = {node: _rounding(node) for node in graph.nodes if _feeds_only_linears(graph, node)}
+    found |= _rotations(graph)
     held = [node for node in graph.nodes if node.op in ("constant", "state")]
     room: float = host_memory() // (2 * max(map(len, graph.groups), default=1))
     room -= sum(math.prod(node.shape) * node.dtype.itemsize for node in held)
@@ -72,6 +74,27 @@ def _is_on_cpu(node: Node) -> bool:
     return node.op == "constant" and node.attrs["value"].is_cpu
 
 
+def _rotations(graph: Graph) -> dict[Node, Shortcut]:
+    """For the usual rotary embedding: of whole float32 heads, whose halves make the pairs."""
+
+    # Each call makes its angles anew. Its layers share them, or take turns between two kinds.
+    @lru_cache(maxsize=2)
+    def for_a_head(cos: torch.Tensor, sin: torch.Tensor) -> list[torch.Tensor]:
+        return [torch.cat(halves, -1)[:, None] for halves in ((cos, cos), (-sin, sin))]
+
+    def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        own, other = for_a_head(cos, sin)
+        return x.roll(cos.shape[-1], -1).mul_(other).add_(x * own)
+
+    return {
+        node: Shortcut(rotate, node.inputs)
+        for node in graph.nodes
+        if node.op == "rotary"
+        and (node.dtype, node.attrs["interleaved"]) == (torch.float32, False)
+        and node.shape[-1] == 2 * node.operands[1].shape[-1]
+    }
+
+
 def _feeds_only_linears(graph: Graph, node: Node) -> bool:
     """Whether the node makes codes that are only ever decoded again, with the same scale."""
     return node.op == "quantize" and all(
@@ -99,10 +122,27 @@ def _rounded(format: Format, by_row: Format, x: torch.Tensor) -> torch.Tensor:
     missing = -width % (block := format.columns or width)
     x = pad(x, (0, missing)) if missing else x
     blocks = x if block == width else x.reshape(-1, block)
-    scale = format.multipliers(format.scale_from(blocks.abs().amax(-1, True).float()))
+    maxima = blocks.abs().amax(-1, True).float()
+    if format.exponent_scale:
+        tops, scales = _powers_of_two(format)
+        scale = scales.take(torch.bucketize(maxima.contiguous(), tops))
+    else:
+        scale = format.multipliers(format.scale_from(maxima))
     values = by_row.decode(by_row.encode(blocks, scale), scale)
     values = values if block == width else values.reshape(x.shape)
     return values[..., :width] if missing else values
+
+
+@cache
+def _powers_of_two(format: Format) -> tuple[torch.Tensor, torch.Tensor]:
+    """The largest maximum that each E8M0 scale is for, and those scales, with NaN's after them.
+
+    Looking a scale up takes two operations, and working it out takes about twenty.
+    """
+    most = torch.finfo(torch.float32).max
+    tops = [top for n in range(-126, 128) if (top := 448 * 2.0**n) < most] + [most, math.inf]
+    maxima = torch.tensor([*tops, math.nan], dtype=torch.float32, device="cpu")
+    return maxima[:-1], format.multipliers(format.scale_from(maxima))
 
 
 def _parts_of(linear: Node) -> list[Node]:

@@ -11,7 +11,7 @@ from glulam.backends.byte_weights import ByteWeight
 from glulam.graph.node import Graph, Node
 from glulam.graph.shapes import Spec
 from glulam.quantization import SCHEMES
-from glulam.quantization.formats import FP8_PER_ROW, Format
+from glulam.quantization.formats import FP8_PER_ROW, MXFP8, Format
 from glulam.quantization.packed import Packed
 from glulam.quantization.rounding import rounded
 
@@ -79,7 +79,16 @@ def test_a_rounded_input_has_exactly_the_values_of_its_codes(scheme, width, dtyp
     format, x = INPUT_FORMATS[scheme], torch.randn(2, 4, width)
     x[0] *= torch.tensor([0, 1e-41, 1e-6, 1e37])[:, None]
     x[1, :3, 2] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    x = x.to(dtype)
+    check_rounding(x.to(dtype), format)
+
+
+def test_mxfp8_has_the_same_scales_on_both_sides_of_every_boundary():
+    tops = (448 * 2.0 ** torch.arange(-149.0, 122.0, dtype=torch.float64)).float()
+    maxima = torch.cat([tops, tops.nextafter(0 * tops), tops.nextafter(2 * tops)])
+    check_rounding(maxima[:, None] * torch.logspace(0, -31, 32, base=1.7), MXFP8)
+
+
+def check_rounding(x, format):
     source, codes, scale = quantizing(x, format)
     graph = Graph({"x": source}, {"y": linear_of(codes, scale, format)})
     function, inputs = cpu_decoder.shortcuts(graph)[codes]
@@ -87,6 +96,16 @@ def test_a_rounded_input_has_exactly_the_values_of_its_codes(scheme, width, dtyp
     expected = format.decode(format.encode(x, values[scale]), values[scale])
     actual = function(*map(values.get, inputs))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_rotation_is_exactly_the_ops_at_each_new_angle():
+    x = torch.randn(2, 5, 3, 16).transpose(1, 2)
+    nodes = [Node("input", (), {}, Spec(x.dtype, n)) for n in (x.shape, (2, 5, 8), (2, 5, 8))]
+    node = Node.of("rotary", nodes, {"interleaved": False}, "")
+    rotate = cpu_decoder.shortcuts(Graph({}, {"y": node}))[node].function
+    for angles in torch.randn(4, 2, 5, 8):
+        operands = x, angles.cos(), angles.sin()
+        assert torch.equal(rotate(*operands), node.compute(*operands, **node.attrs))
 
 
 def test_codes_that_something_else_reads_stay_codes():
