@@ -77,22 +77,25 @@ def _is_on_cpu(node: Node) -> bool:
 def _rotations(graph: Graph) -> dict[Node, Shortcut]:
     """For the usual rotary embedding: of whole float32 heads, whose halves make the pairs."""
 
-    # Each call makes its angles anew. Its layers share them, or take turns between two kinds.
+    # The layers of a call share their angles, or take turns between two kinds.
     @lru_cache(maxsize=2)
     def for_a_head(cos: torch.Tensor, sin: torch.Tensor) -> list[torch.Tensor]:
         return [torch.cat(halves, -1)[:, None] for halves in ((cos, cos), (-sin, sin))]
 
-    def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    def rotate(first: bool, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        if first:  # the last call's tensors may hold other angles by now
+            for_a_head.cache_clear()
         own, other = for_a_head(cos, sin)
         return x.roll(cos.shape[-1], -1).mul_(other).add_(x * own)
 
-    return {
-        node: Shortcut(rotate, node.inputs)
+    usual = [
+        node
         for node in graph.nodes
         if node.op == "rotary"
         and (node.dtype, node.attrs["interleaved"]) == (torch.float32, False)
         and node.shape[-1] == 2 * node.operands[1].shape[-1]
-    }
+    ]
+    return {node: Shortcut(partial(rotate, node is usual[0]), node.inputs) for node in usual}
 
 
 def _feeds_only_linears(graph: Graph, node: Node) -> bool:

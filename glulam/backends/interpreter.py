@@ -39,8 +39,8 @@ class Call(NamedTuple):
             return bind(dict(node.attrs), dict(axes))
 
         def function(setting: tuple[torch.device, dict[str, int]], *operands: Any) -> Any:
-            # A default device slows each operation, and only an op with no operand needs one.
-            with nullcontext() if operands else setting[0]:
+            # A default device slows each operation, which shows on a CPU.
+            with nullcontext() if operands and setting[0].type == "cpu" else setting[0]:
                 y = node.compute(*operands, **attrs_at(*setting[1].items()))
             if node.effect == "counts":
                 setting[1][node.shape[0].name] = len(y)

@@ -103,8 +103,10 @@ def test_a_rotation_is_exactly_the_ops_at_each_new_angle():
     nodes = [Node("input", (), {}, Spec(x.dtype, n)) for n in (x.shape, (2, 5, 8), (2, 5, 8))]
     node = Node.of("rotary", nodes, {"interleaved": False}, "")
     rotate = cpu_decoder.shortcuts(Graph({}, {"y": node}))[node].function
+    operands = x, *torch.empty(2, 2, 5, 8)
     for angles in torch.randn(4, 2, 5, 8):
-        operands = x, angles.cos(), angles.sin()
+        torch.cos(angles, out=operands[1])  # in place, as a caller may fill its inputs
+        torch.sin(angles, out=operands[2])
         assert torch.equal(rotate(*operands), node.compute(*operands, **node.attrs))
 
 
